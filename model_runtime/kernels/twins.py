@@ -4,19 +4,19 @@ T is tokens, S sequences, H query heads, G KV heads, D the head size and V the v
 `cache` is one layer of the pool: [2, block, G, token, D].
 """
 
-from collections import defaultdict
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from model_runtime.kernels.padded_reads import padded_reads
+
 # Multipliers of a 32-bit mixing function, as signed integers.
 MIX_A, MIX_B = 0x21F0AAAD, 0x735A2D97
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 TILE_ROWS = 16
 FLAT_PIECE = 64
-_GATHERED_BYTES = 8 << 20  # a larger copy would get fresh pages from the system, in every layer
 
 
 class Quantized(NamedTuple):
@@ -129,37 +129,21 @@ def decode_attention(
     `splits` is how many parts a kernel should cut each context into, and `tiles` what it need
     read only once. Neither changes the result.
     """
-    # Sequences within a factor of two of each other are padded to one length and run together.
-    lengths = pages.lengths.tolist()
-    bands = defaultdict(list)
-    for row, length in enumerate(lengths):
-        bands[max(length - 1, 127).bit_length()].append(row)
-    for band, rows in bands.items():
-        at_once = max(_GATHERED_BYTES // (cache[0, 0, :, 0].nbytes << band), 1)
-        for first in range(0, len(rows), at_once):
-            part = torch.tensor(rows[first : first + at_once], device=q.device)
-            out[part] = _attend_padded(q[part], cache, pages.part(part))
-
-
-def _attend_padded(q: Tensor, cache: Tensor, pages: Pages) -> Tensor:
-    _, _, groups, block_size, size = cache.shape
-    last = (pages.lengths[:, None] - 1).clamp(min=0)
-    places = torch.arange(int(last.max()) + 1, device=q.device)
-    seen = places.minimum(last)  # [S, N]: past its end, a sequence reads its last token again
-    tiles = pages.blocks[pages.starts[:, None] + seen // block_size].long() * groups
-    heads = torch.arange(0, groups * block_size, block_size, device=q.device)[:, None]
-    at = (tiles * block_size + seen % block_size)[:, None] + heads  # [S, G, N]
-    k, v = (half.view(-1, size) for half in cache)
-    wide = torch.promote_types(q.dtype, torch.float32)  # 16 bits are too few for scores
-    grouped = (q.to(wide) * size**-0.5).view(len(q), groups, -1, size)
-    scores = grouped @ F.embedding(at, k).to(wide).mT
-    weights: Tensor = scores.masked_fill_((places > last)[:, None, None], -torch.inf).softmax(-1)
-    if v.dtype != wide:
-        return (weights @ F.embedding(at, v).to(wide)).flatten(1, 2).to(q.dtype)
-    # The same sum, without copying V out first.
-    bags = at[:, :, None].expand_as(weights).flatten(0, 2)
-    sums = F.embedding_bag(bags, v, mode="sum", per_sample_weights=weights.flatten(0, 2))
-    return sums.view_as(q)
+    groups, size = cache.shape[2], q.shape[2]
+    k, v = cache[0].view(-1, size), cache[1].view(-1, size)
+    wide = q.to(torch.promote_types(q.dtype, torch.float32))  # 16 bits are too few for scores
+    for reads in padded_reads(wide, cache, *pages):
+        shape = len(reads.rows) * groups, -1, size
+        grouped = wide.index_select(0, reads.rows).view(shape)  # [S * G, H / G, D]
+        keys = k.index_select(0, reads.at).view(shape).to(wide.dtype)
+        weights = torch.baddbmm(reads.bias, grouped, keys.mT, alpha=size**-0.5).softmax(-1)
+        if v.dtype != wide.dtype:
+            sums = weights @ v.index_select(0, reads.at).view(shape).to(wide.dtype)
+        else:  # the same, without copying V out first
+            sums = F.embedding_bag(
+                reads.bags, v, reads.bag_starts, mode="sum", per_sample_weights=weights.view(-1)
+            )
+        out.index_copy_(0, reads.rows, sums.view(-1, *q.shape[1:]).to(out.dtype))
 
 
 def prefill_attention(

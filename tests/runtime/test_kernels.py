@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
 pytest.importorskip("triton")
 
 from model_runtime import inputs
-from model_runtime.kernels import TWINS, triton_kernels
+from model_runtime.kernels import TWINS, padded_reads, triton_kernels
 from model_runtime.kernels.twins import FP8, Flat, Pages, Tiles
 
 KERNELS = triton_kernels()
@@ -144,6 +144,24 @@ def test_the_decode_twin_keeps_large_scores_exact(dtype):
     TWINS.prefill_attention(q.float(), cache.float(), pages, make.ints([0, 1]), expected)
     TWINS.decode_attention(q, cache, pages, 1, got := torch.empty_like(q))
     make.check(got, expected)
+
+
+@pytest.mark.parametrize("kept", [0, 10_000])
+def test_the_decode_twin_follows_tables_that_change_in_place(monkeypatch, kept):
+    monkeypatch.setattr(padded_reads, "_MOST_KEPT", kept)
+    monkeypatch.setattr(padded_reads, "_GATHERED_BYTES", 1 << 17)  # two short rows at a time
+    make = Maker("cpu", torch.float32, 1e-5)
+    cache, pages = make.paged([5, 300, 70, 33, 129], 2, 64, 32)
+    q, (got, expected) = make.randn(5, 6, 64), torch.empty(2, 5, 6, 64)
+    for change in (
+        lambda: None,
+        lambda: pages.lengths.add_(1),
+        lambda: pages.blocks.sub_(1).abs_(),
+    ):
+        change()
+        TWINS.prefill_attention(q, cache, pages, make.ints(range(6)), expected)
+        TWINS.decode_attention(q, cache, pages, 1, got)
+        make.check(got, expected)
 
 
 def test_kv_is_copied_flat_only_where_it_pays_and_fits():
