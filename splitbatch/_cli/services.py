@@ -1,5 +1,6 @@
 """One service per process: what the launcher starts, and what compose runs."""
 
+import os
 import secrets
 import socket
 import threading
@@ -77,7 +78,7 @@ def worker(
         typer.Option(envvar="SPLITBATCH_MEMORY_SHARE", help="Each rank's share of its device."),
     ] = None,
     threads: Annotated[
-        int | None, typer.Option(envvar="SPLITBATCH_THREADS", min=1, help="For each rank.")
+        int | None, typer.Option(envvar="SPLITBATCH_THREADS", min=1, help="The most for each rank.")
     ] = None,
 ) -> None:
     """Run one worker group, with a process for each rank. SIGTERM drains it.
@@ -98,6 +99,10 @@ def worker(
         threads=threads or planned.threads,
     )
     check_model(config, [placement])
+    if "cpu" not in placement.devices:
+        # Read when torch is imported. A GPU rank has little for OpenMP's threads to do, and by
+        # default they would spin for milliseconds after it, on cores that other ranks need.
+        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
     from splitbatch._worker.main import run_worker
 

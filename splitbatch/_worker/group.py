@@ -57,6 +57,7 @@ class Group:
 
     def announce(self, batch: Batch) -> None:
         self._send(orders.Run(batch))
+        self.leader.before_step()
 
     def hold(self, ticket: bytes, blocks: list[int]) -> None:
         self.order(orders.Hold(ticket, blocks))

@@ -13,6 +13,7 @@ from protocol.messages import Apply, Identity
 from protocol.model_files import fingerprint
 from protocol.sparse_patterns import sparse_settings
 from splitbatch._worker import orders
+from splitbatch._worker.cpu_threads import CpuThreads
 from splitbatch._worker.plugins import Context, call_exposed, load_plugins
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class Rank:
             block_layout=pool.layout,
             plugins=config.plugin,
         )
+        self._threads = CpuThreads() if tp.device.type == "cpu" else None
         self.address = None
         if placement.role in ("prefill", "flexible"):
             self._server = KvServer(config, self.identity, pool)
@@ -54,9 +56,14 @@ class Rank:
                 config, self.identity, pool, lambda pulls: reply(orders.PullsEnded(pulls))
             )
 
+    def before_step(self) -> None:
+        if self._threads:
+            self._threads.adjust()
+
     def obey(self, order: orders.Order) -> None:
         match order:
             case orders.Run(batch):  # rank 0 runs it in its step loop instead, and samples
+                self.before_step()
                 self.runner.forward(batch)
                 self.runner.feed_back(None)
             case orders.Hold(ticket, blocks):
