@@ -20,6 +20,9 @@ from model_runtime.shared_prefixes import Ints, find_tiles
 _PROGRAMS = 512
 _SHORTEST_PART = 256
 WORTH_FLAT = 256  # queries that read each key, on average
+# Overlapping the two attentions takes more launches, which only a step of so many tokens hides,
+# and gains nothing unless its decode rows read so many tokens of KV.
+_OVERLAP_TOKENS, _OVERLAP_READS = 4096, 1 << 16
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -52,6 +55,7 @@ class Inputs:
     tiles: Tiles | None
     query_starts: Tensor  # [chunks + 1], counted from the first chunk's first token
     flat: Flat | None
+    overlaps: bool  # there are decode rows and chunks, and their attention should run together
     chunks: Chunks
     last_tokens: Tensor  # [S]
     copies: Tensor  # [4, N]: target block, target token, source block, source token
@@ -119,6 +123,8 @@ class PackedBatch:
         places = batch.chunk_sizes, batch.lengths[chunks], starts[chunks].tolist()
         self._chunks = Chunks(*places, batch.sparse_chunks)
         flat = lay_flat(counts[chunks], lengths[chunks], flat_room)
+        large = len(tokens) >= _OVERLAP_TOKENS and own[rows].sum() >= _OVERLAP_READS
+        self._overlaps = bool(large and len(flat[0]) and not batch.sparse_chunks)
 
         # What a graph reads comes first, and lies where it does for any batch of as many rows.
         # Parts start at multiples of 16 bytes, or Triton would compile variants.
@@ -146,6 +152,7 @@ class PackedBatch:
             tiles=Tiles(tiles.view(-1, 2), common) if len(tiles) else None,
             query_starts=query_starts,
             flat=Flat(flat_starts, owners) if len(owners) else None,
+            overlaps=self._overlaps,
             chunks=self._chunks,
             last_tokens=last_tokens,
             copies=copies.view(4, len(copies) // 4).long(),

@@ -133,7 +133,6 @@ class Attention(nn.Module):
     ) -> Tensor:
         if last_only and self.prefill is not None:  # the shortcut would go past it
             return self.forward(x, inputs, cos_sin, cache, False)[inputs.last_tokens]
-        kernels, pages = self.kernels, inputs.pages
         q = self._project(x, inputs, cos_sin, cache, last_only)
         if inputs.copies.numel():
             to_block, to_token, from_block, from_token = inputs.copies
@@ -142,17 +141,24 @@ class Attention(nn.Module):
         out = q.new_empty(q.shape)  # [T or S, H, D]
         single = slice(len(q) if last_only else inputs.decodes)
         chunks = slice(single.stop, None)
+        prefill = None
+        if single.stop < len(q):
+            prefill = partial(self._attend_chunks, q[chunks], cache, inputs, out[chunks])
         if single.stop > 0:
-            kernels.decode_attention(
-                q[single], cache, pages.part(single), inputs.splits, out[single], inputs.tiles
+            self.kernels.decode_attention(
+                *(q[single], cache, inputs.pages.part(single), inputs.splits, out[single]),
+                *(inputs.tiles, prefill if inputs.overlaps else None),
             )
-        if single.stop < len(q) and (self.prefill is not None or inputs.chunks.sparse):
-            self._attend_apart(q[chunks], cache, inputs, out[chunks])
-        elif single.stop < len(q):
-            kernels.prefill_attention(
-                q[chunks], cache, pages.part(chunks), inputs.query_starts, out[chunks], inputs.flat
-            )
+        if prefill and not inputs.overlaps:
+            prefill()
         return self.tp.sum(self.o_proj(out.flatten(1)))
+
+    def _attend_chunks(self, q: Tensor, cache: Tensor, inputs: Inputs, out: Tensor) -> None:
+        if self.prefill is not None or inputs.chunks.sparse:
+            self._attend_apart(q, cache, inputs, out)
+        else:
+            pages = inputs.pages.part(slice(inputs.decodes, None))
+            self.kernels.prefill_attention(q, cache, pages, inputs.query_starts, out, inputs.flat)
 
     def _attend_apart(self, q: Tensor, cache: Tensor, inputs: Inputs, out: Tensor) -> None:
         """Chunk by chunk, except that neighbouring dense chunks still share a launch."""

@@ -1,6 +1,7 @@
 """One rank's model and KV pool: takes a batch, gives logits."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -169,6 +170,7 @@ class Runner:
             lengths = [min(length, self.spec.context) for length in lengths]
             tables = [bytes(4 * length) for length in lengths]
             logits = self.forward(Batch([0] * (len(lengths) + 1), lengths, tables, [2])).logits
+            self._hidden(replace(self._launch.inputs, overlaps=True))
         if (size := 2 * WORTH_FLAT) <= self.spec.context:  # even with no flat copy: ranks go alike
             self.forward(Batch([0] * size, [size], [bytes(4 * size)], [size]))
         if self._sparse:  # scored, so that the last layer takes part

@@ -3,6 +3,8 @@
 A program serves one KV head and all the query heads that share it, so K and V are read once.
 """
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -17,11 +19,13 @@ from model_runtime.kernels.attention import (
     log2_scale,
     weigh,
 )
+from model_runtime.kernels.overlap import overlap
 from model_runtime.kernels.twins import FP8, TILE_ROWS, Pages, Tiles
 
-# Tokens of KV per iteration, warps and pipeline stages.
-TILING = (64, 4, 2)
-FP8_TILING = (32, 1, 4)
+# Tokens of KV per iteration, warps, pipeline stages, and the programs that fit on a multiprocessor
+# beside one of prefill attention.
+TILING = (64, 4, 2, 2)
+FP8_TILING = (32, 1, 4, 4)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -130,7 +134,7 @@ def _common_part(
             tl.store(weight_ptr + part, top + tl.log2(total), real)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["pairs", "splits"])
 def _decode(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -143,7 +147,9 @@ def _decode(
     common_ptr: tl.tensor,  # this and the next two are _common_part's; None without tiles
     common_out_ptr: tl.tensor,
     common_weight_ptr: tl.tensor,
+    counter_ptr: tl.tensor,  # of the units taken; None if each program does the one of its number
     q_stride: int,
+    pairs: int,  # of a sequence and a KV head, each with `splits` units of work
     splits: int,
     scale: float,
     H: tl.constexpr,
@@ -153,41 +159,44 @@ def _decode(
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    sequence, group = (tl.program_id(0) // G).to(tl.int64), tl.program_id(0) % G
-    split = tl.program_id(1)
-    length = tl.load(lengths_ptr + sequence)
-    common = 0 if common_ptr is None else tl.multiple_of(tl.load(common_ptr + sequence), PAGE)
-    span = tl.cdiv(length - common, splits * STEP) * STEP
-    start = common + split * span
-    end = tl.minimum(length, start + span)
+    unit = tl.program_id(0) if counter_ptr is None else tl.atomic_add(counter_ptr, 1, sem="relaxed")
+    while unit < pairs * splits:
+        split, sequence, group = unit // pairs, (unit % pairs // G).to(tl.int64), unit % G
+        length = tl.load(lengths_ptr + sequence)
+        common = 0 if common_ptr is None else tl.multiple_of(tl.load(common_ptr + sequence), PAGE)
+        span = tl.cdiv(length - common, splits * STEP) * STEP
+        start = common + split * span
+        end = tl.minimum(length, start + span)
 
-    real = tl.arange(0, ROWS) < H // G
-    head = group * (H // G) + tl.arange(0, ROWS)
-    dim = tl.arange(0, D)[None, :]
-    q = tl.load(q_ptr + sequence * q_stride + head[:, None] * D + dim, real[:, None], 0.0)
-    sums, top, total = begin(ROWS, D)
-    if common_ptr is not None:  # the first part goes on from the common one
-        resumed = tl.arange(0, ROWS) < tl.where((split == 0) & (common > 0), H // G, 0)
-        sums = tl.load(
-            common_out_ptr + (sequence * H + head)[:, None] * D + dim, resumed[:, None], 0.0
-        )
-        top = tl.load(common_weight_ptr + sequence * H + head, resumed, -1e30)
-        total = resumed.to(tl.float32)
-    k, v = k_ptr + group * PAGE * D, v_ptr + group * PAGE * D
-    table = blocks_ptr + tl.load(starts_ptr + sequence)
-    running = Running(sums, top, total)
-    if k_ptr.dtype.element_ty == tl.float8e4nv:
-        running = _attend_fp8(q, running, k, v, table, start, end, scale, G, D, PAGE, STEP)
-    else:
-        last = tl.zeros((ROWS,), tl.int32) + end - 1
-        running = attend(q, running, k, v, table, start, end, last, scale, G, D, PAGE, STEP)
-    sums, top, total = running
+        real = tl.arange(0, ROWS) < H // G
+        head = group * (H // G) + tl.arange(0, ROWS)
+        dim = tl.arange(0, D)[None, :]
+        q = tl.load(q_ptr + sequence * q_stride + head[:, None] * D + dim, real[:, None], 0.0)
+        sums, top, total = begin(ROWS, D)
+        if common_ptr is not None:  # the first part goes on from the common one
+            resumed = tl.arange(0, ROWS) < tl.where((split == 0) & (common > 0), H // G, 0)
+            sums = tl.load(
+                common_out_ptr + (sequence * H + head)[:, None] * D + dim, resumed[:, None], 0.0
+            )
+            top = tl.load(common_weight_ptr + sequence * H + head, resumed, -1e30)
+            total = resumed.to(tl.float32)
+        k, v = k_ptr + group * PAGE * D, v_ptr + group * PAGE * D
+        table = blocks_ptr + tl.load(starts_ptr + sequence)
+        running = Running(sums, top, total)
+        if k_ptr.dtype.element_ty == tl.float8e4nv:
+            running = _attend_fp8(q, running, k, v, table, start, end, scale, G, D, PAGE, STEP)
+        else:
+            last = tl.zeros((ROWS,), tl.int32) + end - 1
+            running = attend(q, running, k, v, table, start, end, last, scale, G, D, PAGE, STEP)
+        sums, top, total = running
 
-    total = tl.maximum(total, 1e-30)  # an empty part gives zeros, with no weight
-    part = (sequence * H + head) * splits + split
-    tl.store(out_ptr + part[:, None] * D + dim, sums / total[:, None], real[:, None])
-    if weight_ptr is not None:
-        tl.store(weight_ptr + part, top + tl.log2(total), real)
+        total = tl.maximum(total, 1e-30)  # an empty part gives zeros, with no weight
+        part = (sequence * H + head) * splits + split
+        tl.store(out_ptr + part[:, None] * D + dim, sums / total[:, None], real[:, None])
+        if weight_ptr is not None:
+            tl.store(weight_ptr + part, top + tl.log2(total), real)
+        # A constant lets the compiler drop the loop.
+        unit = 2**31 - 1 if counter_ptr is None else tl.atomic_add(counter_ptr, 1, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -204,7 +213,13 @@ def _merge(
 
 
 def decode_attention(
-    q: Tensor, cache: Tensor, pages: Pages, splits: int, out: Tensor, tiles: Tiles | None = None
+    q: Tensor,
+    cache: Tensor,
+    pages: Pages,
+    splits: int,
+    out: Tensor,
+    tiles: Tiles | None = None,
+    meanwhile: Callable[[], None] | None = None,
 ) -> None:
     sequences, heads, size = q.shape
     groups, page = cache.shape[2:4]
@@ -225,16 +240,23 @@ def decode_attention(
             *(32 if is_wide(q) else 64, 64),
             num_stages=2,
         )
-    step, warps, stages = TILING
+    step, warps, stages, density = TILING
     rows = max(16, triton.next_power_of_2(heads // groups))  # a tensor core's height
     if cache.dtype == FP8:
-        step, warps, stages = FP8_TILING
+        step, warps, stages, density = FP8_TILING
         step, rows = min(step, page), max(8, triton.next_power_of_2(heads // groups))
-    _decode[(sequences * groups, splits)](
-        *(q, cache[0], cache[1], *pages, parts, weights, *common, q.stride(0), splits),
-        *(log2_scale(size), heads, groups, size, page, step, rows),
-        num_warps=warps,
-        num_stages=stages,
-    )
+
+    def launch(programs: int, counter: Tensor | None) -> None:
+        _decode[(programs,)](
+            *(q, cache[0], cache[1], *pages, parts, weights, *common, counter, q.stride(0)),
+            *(sequences * groups, splits, log2_scale(size), heads, groups, size, page, step, rows),
+            num_warps=warps,
+            num_stages=stages,
+        )
+
+    if meanwhile is None:
+        launch(sequences * groups * splits, None)
+    else:
+        overlap(launch, density, meanwhile, q.device)
     if splits > 1:
         _merge[(sequences * heads,)](parts, weights, out, splits, size)

@@ -4,6 +4,7 @@ T is tokens, S sequences, H query heads, G KV heads, D the head size and V the v
 `cache` is one layer of the pool: [2, block, G, token, D].
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -122,13 +123,22 @@ def gather_blocks(cache: Tensor, blocks: Tensor) -> Tensor:
 
 
 def decode_attention(
-    q: Tensor, cache: Tensor, pages: Pages, splits: int, out: Tensor, tiles: Tiles | None = None
+    q: Tensor,
+    cache: Tensor,
+    pages: Pages,
+    splits: int,
+    out: Tensor,
+    tiles: Tiles | None = None,
+    meanwhile: Callable[[], None] | None = None,
 ) -> None:
     """Attention of each sequence's last token, q [S, H, D], into `out` of the same shape.
 
     `splits` is how many parts a kernel should cut each context into, and `tiles` what it need
-    read only once. Neither changes the result.
+    read only once. Neither changes the result. `meanwhile` queues independent work, which a kernel
+    should run beside its own.
     """
+    if meanwhile is not None:
+        meanwhile()
     groups, size = cache.shape[2], q.shape[2]
     k, v = cache[0].view(-1, size), cache[1].view(-1, size)
     wide = q.to(torch.promote_types(q.dtype, torch.float32))  # 16 bits are too few for scores

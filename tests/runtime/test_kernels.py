@@ -1,6 +1,7 @@
 """Each Triton kernel against its twin: interpreted in float32, or on a GPU in bf16."""
 
 import os
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -12,7 +13,7 @@ if not torch.cuda.is_available():
 pytest.importorskip("triton")
 
 from model_runtime import inputs
-from model_runtime.kernels import TWINS, padded_reads, triton_kernels
+from model_runtime.kernels import TWINS, decode_attention, padded_reads, triton_kernels
 from model_runtime.kernels.twins import FP8, Flat, Pages, Tiles
 
 KERNELS = triton_kernels()
@@ -162,6 +163,34 @@ def test_the_decode_twin_follows_tables_that_change_in_place(monkeypatch, kept):
         TWINS.prefill_attention(q, cache, pages, make.ints(range(6)), expected)
         TWINS.decode_attention(q, cache, pages, 1, got)
         make.check(got, expected)
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_decode_attention_beside_other_work(make, monkeypatch, splits, fp8):
+    """On a GPU, the queries are written late and the result is read at once, to catch a race."""
+
+    def in_turn(launch, density, meanwhile, device):  # the interpreter has no streams
+        counter = make.ints([0])
+        launch(density, counter), meanwhile(), launch(density, counter)
+
+    make.tolerance, lengths = max(make.tolerance, 2e-3 * fp8), [1, 70, 200]
+    if make.device == "cuda":
+        lengths = lengths * 300 + [30_000]
+    else:
+        monkeypatch.setattr(decode_attention, "overlap", in_turn)
+    cache, pages = make.paged(lengths, 2, 128, 32)
+    cache, source = cache.to(FP8) if fp8 else cache, make.randn(len(lengths), 8, 128)
+    expected = torch.empty(source.shape, device=make.device)
+    TWINS.decode_attention(source.float(), cache.float(), pages, splits, expected)
+    for _ in range(2):  # the first time, compiling takes longer than anything queued
+        q, got, calls = torch.zeros_like(source), torch.full_like(source, torch.nan), []
+        if make.device == "cuda":
+            torch.cuda._sleep(10**8)
+        q.copy_(source)
+        KERNELS.decode_attention(q, cache, pages, splits, got, None, partial(calls.append, 1))
+        make.check(got.clone(), expected)
+        assert calls == [1]
 
 
 def test_kv_is_copied_flat_only_where_it_pays_and_fits():

@@ -7,6 +7,7 @@ from statistics import mean
 import pytest
 import torch
 
+from model_runtime import inputs
 from protocol.config import Config
 from protocol.errors import UsageError
 from protocol.model_files import fingerprint
@@ -111,6 +112,29 @@ def test_the_tuned_path_is_as_near_to_float32_as_transformers_is(tmp_path, famil
         theirs += oracle.logprob_errors(model, ids, narrow)
     assert mean(ours) < 1.25 * mean(theirs) + 1e-4
     assert max(ours) < 2 * max(theirs) + 1e-3
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_steps_that_overlap_both_attentions_match_transformers(tmp_path, monkeypatch, device):
+    if device != "cpu" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(inputs, "_OVERLAP_TOKENS", 512)
+    monkeypatch.setattr(inputs, "_OVERLAP_READS", 1)
+    model = save_model(tmp_path, head_dim=64, max_position_embeddings=4096)
+    dtype = "float32" if device == "cpu" else "float16"
+    rig = Rig(model, device=device, dtype=dtype, prefill_chunk=600, kv_cache_tokens=6000)
+    runner, overlapped = rig.prefill.runner, []
+    runner._flat_room = 1 << 20
+    runner.model.register_forward_pre_hook(lambda _, given: overlapped.append(given[1].overlaps))
+    prompts = [*PROMPTS, *(PROMPTS[3] + random_ids(n) for n in (1, 2)), random_ids(3000)]
+    ours, theirs = [], []
+    rows = [request(ids, logprobs=0, temperature=1) for ids in prompts]
+    for ids, [choice] in zip(prompts, rig.run(rows), strict=True):
+        ours += oracle.logprob_errors(model, ids, choice)
+        narrow = oracle.scored(model, ids, choice.tokens, getattr(torch, dtype))
+        theirs += oracle.logprob_errors(model, ids, narrow)
+    assert max(ours) < 2 * max(theirs) + 1e-3
+    assert sum(overlapped) >= 3
 
 
 def test_rope_scaling_extends_the_context(tiny_model, tmp_path):
