@@ -44,7 +44,6 @@ x-worker: &worker
     <<: *environment
     SPLITBATCH_COORDINATOR_URL: tcp://coordinator:7000
     SPLITBATCH_URL: http://api:8000 # for the health check
-    OMP_WAIT_POLICY: PASSIVE # workers share the cores, so idle threads must not spin
   volumes: ["cache:/srv/cache", "key:/srv/key"]
   depends_on:
     api: {condition: service_healthy}

@@ -44,7 +44,8 @@ class CpuThreads:
         before, now = self._last, _read()
         self._last = now
         free = now.cores - (now.taken - before.taken) / (now.time - before.time)
-        threads = min(max(round(free), 1), self._most)
+        # A busy process that shares a core with one of the threads takes only half of it.
+        threads = min(max(int(free + 0.3), 1), self._most)
         if threads != torch.get_num_threads():
             log.debug("%.1f cores are free: using %d threads", free, threads)
             torch.set_num_threads(threads)

@@ -20,6 +20,7 @@ from protocol.errors import UsageError
 from protocol.model_spec import load_spec
 from protocol.sparse_patterns import Pattern
 from splitbatch._launch.supervisor import LaunchError
+from splitbatch._worker.cpu_threads import CpuThreads
 from splitbatch._worker.tuning import within_openmp_limits
 
 
@@ -62,6 +63,7 @@ def _run_rank(rank: int, task: _Search) -> None:
     torch.set_grad_enabled(False)
     if placement.threads:
         torch.set_num_threads(placement.threads)
+    threads = CpuThreads()
     spec, tp = load_spec(config), TensorParallel(config, placement, rank, str(task.folder / "meet"))
     try:
         model = load_model(config, spec, tp, TWINS, getattr(torch, spec.dtype))
@@ -71,7 +73,9 @@ def _run_rank(rank: int, task: _Search) -> None:
         draft.rename(task.folder / f"refusal-{rank}")
         raise
     chunk_size, frontiers = prefill_chunk(config, tp.device), []
+    threads.adjust()
     for layer in search_layers(model, task.ids, task.candidates, chunk_size):
+        threads.adjust()
         frontiers.append(layer)
         if rank == 0:
             task.say(f"searched {len(frontiers)} of {spec.layers} layers")

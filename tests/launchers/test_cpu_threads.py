@@ -8,7 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from splitbatch._worker import cpu_threads
+from model_runtime.batch import Batch
+from splitbatch._worker import cpu_threads, orders
+from tests.stages.rig import Rig, request
 
 # Its own process, since the suite runs under a limit of one thread.
 CROWDED = """
@@ -69,10 +71,19 @@ class Machine:
 
 def test_threads_follow_the_free_cores_down_and_up_again(monkeypatch):
     machine = Machine(monkeypatch)
-    taken = [0, 2.2, 4.7, 8, 8, 4, 0]
-    assert [machine.after(1, others) for others in taken] == [6, 6, 3, 1, 1, 4, 6]
+    taken = [0, 2.2, 2.5, 4.7, 8, 8, 4, 0]
+    assert [machine.after(1, others) for others in taken] == [6, 6, 5, 3, 1, 1, 4, 6]
 
 
 def test_a_moment_of_crowding_changes_nothing(monkeypatch):
     machine = Machine(monkeypatch)
     assert [machine.after(0.05, 8), machine.after(1, 0)] == [6, 6]
+
+
+def test_rank_0_and_the_others_adjust_before_each_step(monkeypatch, tiny_model):
+    rig, events = Rig(tiny_model), []
+    monkeypatch.setattr(cpu_threads.CpuThreads, "adjust", lambda _: events.append("adjust"))
+    rig.prefill.runner.model.register_forward_pre_hook(lambda *_: events.append("step"))
+    rig.run([request([5], max_tokens=1)])
+    rig.prefill.group.leader.obey(orders.Run(Batch([5], [1], [bytes(4)], [1])))
+    assert events == ["adjust", "step"] * 2
