@@ -14,6 +14,8 @@ def variants(steps: int) -> dict[str, tuple[str, ...]]:
         "rounds, unchunked": (*rounds, "single-step-with-prefill", "--prefill-chunk", "32768"),
         "rounds, single-step-with-prefill": (*rounds, "single-step-with-prefill"),
         "rounds, let-prefill-wait": (*rounds, "let-prefill-wait"),
+        # Its default chunk is that of the unchunked rounds.
+        "the same, smaller chunks": (*rounds, "let-prefill-wait", "--prefill-chunk", "16384"),
     }
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import random
 import re
 import signal
 import stat
@@ -40,6 +41,18 @@ def run(tiny_model):
 
 def report(sandbox):
     return json.loads((sandbox.folder / "report.json").read_text())
+
+
+def test_prefixes_that_together_exceed_the_pool_are_each_computed_about_once(sandbox, run):
+    chance, ids = random.Random(0), range(3, 360)
+    prefixes = [chance.choices(ids, k=400) for _ in range(4)]
+    prompts = [prefix + chance.choices(ids, k=20) for prefix in prefixes * 25]
+    chance.shuffle(prompts)
+    sandbox.write_rows("in.jsonl", [{"prompt": prompt, "max_tokens": 4} for prompt in prompts])
+    sandbox.run(*run, "--kv-cache-tokens", 1024, "--report", "report.json")
+    least = len({tuple(prompt[:end]) for prompt in prompts for end in range(1, 421)})
+    totals = report(sandbox)
+    assert least <= totals["prompt_tokens"] - totals["cached_tokens"] <= 1.1 * least
 
 
 @pytest.mark.parametrize("limit", [{"OMP_THREAD_LIMIT": "1"}, {"OMP_DYNAMIC": "true"}], ids=str)
