@@ -165,12 +165,14 @@ class Runner:
 
     def _compile_kernels(self) -> None:
         """Runs each kernel's variants on block 0, so that no job waits for the compiler."""
+        overlaps = self.placement.role in ("both", "flexible") and self.tp.least(self._flat_room)
         # Whole and split contexts, with and without a tile; the last of each is a chunk.
         for lengths in ([2, 2], [1024, 2], [300, 300, 2], [300, 1024, 2]):
             lengths = [min(length, self.spec.context) for length in lengths]
             tables = [bytes(4 * length) for length in lengths]
             logits = self.forward(Batch([0] * (len(lengths) + 1), lengths, tables, [2])).logits
-            self._hidden(replace(self._launch.inputs, overlaps=True))
+            if overlaps:
+                self._hidden(replace(self._launch.inputs, overlaps=True))
         if (size := 2 * WORTH_FLAT) <= self.spec.context:  # even with no flat copy: ranks go alike
             self.forward(Batch([0] * size, [size], [bytes(4 * size)], [size]))
         if self._sparse:  # scored, so that the last layer takes part

@@ -20,7 +20,7 @@ class Reads(NamedTuple):
     rows: Tensor  # [S]
     at: Tensor  # [S * G * N]: past its end, a sequence reads its last token again
     bias: Tensor  # [S * G, 1, N]: -inf there, and 0 before
-    bags: Tensor  # [S * H * N]: `at` for each query head
+    bags: Tensor  # [S * H * N]: `at` for each query head; empty if the KV must be widened
     bag_starts: Tensor  # [S * H]
 
 
@@ -31,6 +31,7 @@ class _Step(NamedTuple):
     heads: int
     layer_shape: tuple[int, ...]
     dtype: torch.dtype
+    kv_dtype: torch.dtype
     device: torch.device
 
 
@@ -39,7 +40,7 @@ def padded_reads(
 ) -> Iterable[Reads]:
     """For the queries q [S, H, D], in the precision of their scores."""
     places = tuple(lengths.tolist()), tuple(starts.tolist()), tuple(blocks.tolist())
-    step = _Step(*places, q.shape[1], cache.shape, q.dtype, q.device)
+    step = _Step(*places, q.shape[1], cache.shape, q.dtype, cache.dtype, q.device)
     return _kept(step) if sum(step.lengths) <= _MOST_KEPT else _plan(step)
 
 
@@ -52,6 +53,7 @@ def _plan(step: _Step) -> Iterator[Reads]:
     (_, _, groups, block_size, size), device = step.layer_shape, step.device
     lengths, starts, blocks = (torch.tensor(each, device=device) for each in step[:3])
     heads = torch.arange(0, groups * block_size, block_size, device=device)[:, None]
+    repeats = step.heads // groups if step.kv_dtype == step.dtype else 0
     bands = defaultdict(list)  # each of lengths within a factor of two
     for row, length in enumerate(step.lengths):
         bands[max(length - 1, 127).bit_length()].append(row)
@@ -64,7 +66,7 @@ def _plan(step: _Step) -> Iterator[Reads]:
             first_tiles = blocks[starts[rows, None] + seen // block_size] * groups
             at = (first_tiles * block_size + seen % block_size)[:, None] + heads  # [S, G, N]
             bias = torch.where(places > last, -torch.inf, 0).to(step.dtype)
-            bags = at.repeat_interleave(step.heads // groups, dim=1).flatten()
+            bags = at.repeat_interleave(repeats, dim=1).flatten()
             yield Reads(
                 rows=rows,
                 at=at.flatten(),

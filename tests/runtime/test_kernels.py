@@ -1,7 +1,6 @@
 """Each Triton kernel against its twin: interpreted in float32, or on a GPU in bf16."""
 
 import os
-from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -13,7 +12,9 @@ if not torch.cuda.is_available():
 pytest.importorskip("triton")
 
 from model_runtime import inputs
+from model_runtime.batch import Batch
 from model_runtime.kernels import TWINS, decode_attention, padded_reads, triton_kernels
+from model_runtime.kernels.overlap import overlap
 from model_runtime.kernels.twins import FP8, Flat, Pages, Tiles
 
 KERNELS = triton_kernels()
@@ -168,8 +169,6 @@ def test_the_decode_twin_follows_tables_that_change_in_place(monkeypatch, kept):
 @pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize("fp8", [False, True])
 def test_decode_attention_beside_other_work(make, monkeypatch, splits, fp8):
-    """On a GPU, the queries are written late and the result is read at once, to catch a race."""
-
     def in_turn(launch, density, meanwhile, device):  # the interpreter has no streams
         counter = make.ints([0])
         launch(density, counter), meanwhile(), launch(density, counter)
@@ -180,17 +179,49 @@ def test_decode_attention_beside_other_work(make, monkeypatch, splits, fp8):
     else:
         monkeypatch.setattr(decode_attention, "overlap", in_turn)
     cache, pages = make.paged(lengths, 2, 128, 32)
-    cache, source = cache.to(FP8) if fp8 else cache, make.randn(len(lengths), 8, 128)
-    expected = torch.empty(source.shape, device=make.device)
-    TWINS.decode_attention(source.float(), cache.float(), pages, splits, expected)
-    for _ in range(2):  # the first time, compiling takes longer than anything queued
-        q, got, calls = torch.zeros_like(source), torch.full_like(source, torch.nan), []
-        if make.device == "cuda":
-            torch.cuda._sleep(10**8)
-        q.copy_(source)
-        KERNELS.decode_attention(q, cache, pages, splits, got, None, partial(calls.append, 1))
-        make.check(got.clone(), expected)
-        assert calls == [1]
+    cache, q = cache.to(FP8) if fp8 else cache, make.randn(len(lengths), 8, 128)
+    got, expected = torch.full_like(q, torch.nan), torch.empty(q.shape, device=make.device)
+    calls = []
+    KERNELS.decode_attention(q, cache, pages, splits, got, None, lambda: calls.append("kernel"))
+    TWINS.decode_attention(
+        q.float(), cache.float(), pages, splits, expected, None, lambda: calls.append("twin")
+    )
+    make.check(got, expected)
+    assert calls == ["kernel", "twin"]
+
+
+@pytest.mark.gpu
+def test_overlapped_work_follows_what_came_before_and_precedes_what_comes_after():
+    source, seen = torch.zeros(2, 1, device="cuda")
+    main = torch.cuda.current_stream()
+
+    def launch(programs, counter):
+        if torch.cuda.current_stream() != main:
+            early = source.clone()
+            torch.cuda._sleep(3 * 10**8)
+            seen.copy_(early)
+
+    for value in (1, 2):  # the first time, loading kernels and allocating may wait for the device
+        torch.cuda._sleep(10**8)
+        source.fill_(value)
+        overlap(launch, 1, lambda: None, source.device)
+        assert seen.item() == value
+
+
+def test_only_large_dense_steps_with_much_to_decode_overlap():
+    def overlaps(rows=64, chunks=(4096,), room=1 << 20, sparse=()):
+        lengths = [1024] * rows + list(chunks)
+        tables = [np.arange(128, dtype=np.int32) + 128 * row for row in range(len(lengths))]
+        batch = Batch([0] * (rows + sum(chunks)), lengths, [t.tobytes() for t in tables])
+        batch.chunk_sizes = list(chunks)
+        batch.sparse_chunks = list(sparse)
+        packed = inputs.PackedBatch(batch, 32, 8, flat_room=room)
+        return packed.inputs(torch.from_numpy(packed.array)).overlaps
+
+    assert overlaps()
+    assert not overlaps(chunks=[2048])
+    assert not overlaps(chunks=[128] * 32)
+    assert not any([overlaps(rows=0), overlaps(rows=63), overlaps(room=0), overlaps(sparse=[0])])
 
 
 def test_kv_is_copied_flat_only_where_it_pays_and_fits():

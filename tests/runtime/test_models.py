@@ -124,7 +124,10 @@ def test_steps_that_overlap_both_attentions_match_transformers(tmp_path, monkeyp
     dtype = "float32" if device == "cpu" else "float16"
     rig = Rig(model, device=device, dtype=dtype, prefill_chunk=600, kv_cache_tokens=6000)
     runner, overlapped = rig.prefill.runner, []
-    runner._flat_room = 1 << 20
+    runner._flat_room, compiled = 1 << 20, []
+    if device != "cpu":
+        knobs = pytest.importorskip("triton").knobs.runtime
+        monkeypatch.setattr(knobs, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
     runner.model.register_forward_pre_hook(lambda _, given: overlapped.append(given[1].overlaps))
     prompts = [*PROMPTS, *(PROMPTS[3] + random_ids(n) for n in (1, 2)), random_ids(3000)]
     ours, theirs = [], []
@@ -135,6 +138,7 @@ def test_steps_that_overlap_both_attentions_match_transformers(tmp_path, monkeyp
         theirs += oracle.logprob_errors(model, ids, narrow)
     assert max(ours) < 2 * max(theirs) + 1e-3
     assert sum(overlapped) >= 3
+    assert not compiled  # start-up has done it
 
 
 def test_rope_scaling_extends_the_context(tiny_model, tmp_path):
