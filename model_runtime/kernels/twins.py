@@ -50,7 +50,7 @@ class Pages(NamedTuple):
     starts: Tensor  # [S]
     blocks: Tensor
 
-    def part(self, rows: slice | Tensor) -> "Pages":
+    def part(self, rows: slice) -> "Pages":
         return Pages(self.lengths[rows], self.starts[rows], self.blocks)
 
 
