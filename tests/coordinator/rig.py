@@ -148,6 +148,15 @@ class Rig(ExitStack):
     def states(self):
         return {worker.id: worker.state for worker in self.progress.workers()}
 
+    def wait_for_note(self, job, start):
+        """Notes are published late, so an earlier one, or none, may still stand in Redis."""
+
+        def note():
+            text = (progress := self.progress.job(job)) and progress.note
+            return text if text and text.startswith(start) else None
+
+        return wait_for(note, f"a note that starts with {start!r}")
+
     def wait_for_end(self, job):
         wait_for(lambda: self.store.job(job).finished, "the job's end", timeout=60)
         return self.store.job(job)

@@ -34,7 +34,7 @@ def stalled_job(rig, rows=60):
 def test_jobs_run_through_two_pools_and_another_owners_job_is_left_alone(rig):
     early, foreign = rig.submit(100), rig.submit(1, owner="run-x")
     rig.coordinator()
-    wait_for(lambda: (p := rig.progress.job(early)) and p.note == "waiting for workers")
+    assert rig.wait_for_note(early, "waiting") == "waiting for workers"
     rig.worker("p", "prefill")
     rig.worker("d", "decode")
     late = rig.submit(20, urgent=True)
@@ -59,7 +59,7 @@ def test_jobs_beyond_the_open_ones_wait_for_a_place(rig, monkeypatch):
     rig.coordinator()
     first, worker = stalled_job(rig, 5)
     second = rig.submit(5)
-    wait_for(lambda: (p := rig.progress.job(second)) and p.note.startswith("waiting"))
+    rig.wait_for_note(second, "waiting: 1 jobs are running")
     worker.running.set()
     rig.check(first, 5)
     rig.check(second, 5)
@@ -181,8 +181,7 @@ def test_a_full_disk_pauses_the_job_and_says_why(rig):
     before = resource.prlimit(process.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (0, before[1]))
     worker.running.set()
-    note = wait_for(lambda: (p := rig.progress.job(job)) and p.note, "the note")
-    assert note.startswith("paused") and "disk is full" in note
+    assert "disk is full" in rig.wait_for_note(job, "paused: ")
     assert rig.store.job(job).totals.done == 0
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, before)
     rig.check(job, 60)
