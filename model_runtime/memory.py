@@ -1,10 +1,10 @@
 """How many KV blocks a rank can afford."""
 
-import psutil
 import torch
 
 from protocol.config import Config, Placement
 from protocol.errors import UsageError
+from protocol.host import memory_bytes
 from protocol.model_spec import ModelSpec
 
 _GIB = 1 << 30
@@ -32,7 +32,7 @@ def pool_blocks(
         room = min(left, free) - reserve - _CUDA_OVERHEAD
         default = room
     else:
-        room = psutil.virtual_memory().total
+        room = memory_bytes()
         default = int(min(room / 4, _MOST_ON_CPU) * placement.memory_share)
 
     if config.kv_cache_tokens is None:

@@ -111,7 +111,8 @@ def worker(
 
 def _place_alone(config: Config, role: Role, devices: str | None) -> Placement:
     """A group that has the visible devices, or the named ones, to itself."""
-    from splitbatch._launch.devices import count_cores, find_devices, parse_devices
+    from protocol.host import count_cores
+    from splitbatch._launch.devices import find_devices, parse_devices
     from splitbatch._launch.placement import deal
 
     if devices:

@@ -33,8 +33,9 @@ def sparse_search(
     \b
     splitbatch sparse-search --model M --text book.txt -o patterns.json --budget 0.2
     """
+    from protocol.host import count_cores
     from protocol.sparse_patterns import encode_patterns
-    from splitbatch._launch.devices import count_cores, find_devices
+    from splitbatch._launch.devices import find_devices
     from splitbatch._launch.placement import deal
     from splitbatch._launch.preflight import check_model, fetch_weights
 

@@ -1,8 +1,7 @@
-"""The GPUs and cores that this machine has, found without importing torch."""
+"""The GPUs that this machine has, found without importing torch."""
 
 import ctypes
 import logging
-import os
 import re
 from importlib import metadata
 
@@ -41,8 +40,3 @@ def _count_gpus() -> int:
     count = ctypes.c_int()
     failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     return 0 if failed else count.value
-
-
-def count_cores() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -6,11 +6,12 @@ from protocol.config import Config, Placement
 from protocol.errors import UsageError
 from protocol.extras import require_extra
 from protocol.heads import rank_heads
+from protocol.host import count_cores
 from protocol.model_files import model_folder
 from protocol.model_spec import load_spec
 from protocol.sockets import is_private
 from protocol.sparse_patterns import load_patterns
-from splitbatch._launch.devices import count_cores, find_devices
+from splitbatch._launch.devices import find_devices
 from splitbatch._launch.on_ray import reservations
 from splitbatch._launch.on_ray import settings as ray_settings
 from splitbatch._launch.placement import plan

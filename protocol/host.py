@@ -1,0 +1,34 @@
+"""The cores and memory that this process may use, which in a container are not the machine's."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+# A container sees its own control group here. Version 2's files lie in the folder itself, and
+# version 1's in a folder for each controller. "No limit" is `max`, -1 or an enormous number.
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def count_cores() -> int:
+    """A quota is rounded down: threads that overdraw it are all stopped until its next period."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    match _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
+        case [quota, period]:
+            cores = min(cores or 1, quota // period)
+    return cores or 1
+
+
+def memory_bytes() -> int:
+    limits = _numbers("memory.max", "memory/memory.limit_in_bytes")
+    return min([int(psutil.virtual_memory().total), *limits])
+
+
+def _numbers(*names: str) -> list[int]:
+    """The unsigned numbers in those of the control group's files that can be read."""
+    words: list[str] = []
+    for name in names:
+        with suppress(OSError):
+            words += (_CGROUP / name).read_text().split()
+    return [int(word) for word in words if word.isdecimal()]

@@ -1,0 +1,76 @@
+"""Threads and the KV pool fit a container's limits, here as files in the kernel's formats."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from model_runtime.memory import pool_blocks
+from protocol import host
+from protocol.config import Config, Placement
+from protocol.errors import UsageError
+from splitbatch._launch.preflight import plan_cluster
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def limit(tmp_path, monkeypatch):
+    """Writes the control group's files, on a machine of 16 cores and 64 GiB."""
+    monkeypatch.setattr(host, "_CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
+    monkeypatch.setattr(host.psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({}, 16),
+        ({"cpu.max": "max 100000"}, 16),
+        ({"cpu.max": "450000 100000"}, 4),
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"cpu.max": "3200000 100000"}, 16),
+        ({"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 16),
+        ({"cpu/cpu.cfs_quota_us": 150000, "cpu/cpu.cfs_period_us": 50000}, 3),
+    ],
+)
+def test_threads_fit_the_cpu_quota(limit, tiny_model, files, threads):
+    limit(files)
+    _, [placement] = plan_cluster(Config(model=str(tiny_model), device="cpu"))
+    assert placement.threads == threads
+
+
+def pool_mebibytes(**settings):
+    placement = Placement(group="g", role="both", devices=("cpu",))
+    return pool_blocks(Config(**settings), placement, torch.device("cpu"), 1 << 20, 0)
+
+
+@pytest.mark.parametrize(
+    ("files", "mebibytes"),
+    [
+        ({}, 4096),
+        ({"memory.max": "max"}, 4096),
+        ({"memory.max": 2 * GIB}, 512),
+        ({"memory/memory.limit_in_bytes": 9223372036854771712}, 4096),
+        ({"memory/memory.limit_in_bytes": GIB}, 256),
+    ],
+)
+def test_the_default_pool_fits_the_memory_limit(limit, files, mebibytes):
+    limit(files)
+    assert pool_mebibytes() == mebibytes
+
+
+def test_a_pool_beyond_the_memory_limit_is_refused(limit):
+    tokens = 2048 * Config().kv_block_size
+    assert pool_mebibytes(kv_cache_tokens=tokens) == 2048
+    limit({"memory.max": GIB})
+    with pytest.raises(UsageError, match="does not fit on cpu"):
+        pool_mebibytes(kv_cache_tokens=tokens)
