@@ -39,6 +39,13 @@ def _download(model: str, patterns: list[str]) -> Path:
         ) from error
 
 
+def tokenizer_file(folder: Path) -> Path:
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        raise UsageError(f"the model in {folder} has no tokenizer.json")
+    return path
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """The object in one of a model's JSON files; empty if the model has no such file."""
     if not path.is_file():

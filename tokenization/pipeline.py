@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from protocol.errors import UsageError
-from protocol.model_files import read_json
+from protocol.model_files import read_json, tokenizer_file
 
 Json = dict[str, Any]
 
@@ -37,10 +37,7 @@ class Pipeline(NamedTuple):
 
 def load_pipeline(folder: Path, settings: Json, model_config: Json) -> Pipeline:
     """`settings` is the model's tokenizer_config.json, and `model_config` its config.json."""
-    path = folder / "tokenizer.json"
-    if not path.is_file():
-        raise UsageError(f"the model in {folder} has no tokenizer.json")
-    source = read_json(path) | {"truncation": None, "padding": None}
+    source = read_json(tokenizer_file(folder)) | {"truncation": None, "padding": None}
     if "added_tokens_decoder" not in settings:
         settings = settings | read_json(folder / "special_tokens_map.json")
     try:

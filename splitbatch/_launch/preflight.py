@@ -7,7 +7,7 @@ from protocol.errors import UsageError
 from protocol.extras import require_extra
 from protocol.heads import rank_heads
 from protocol.host import count_cores
-from protocol.model_files import model_folder
+from protocol.model_files import model_folder, tokenizer_file
 from protocol.model_spec import load_spec
 from protocol.sockets import is_private
 from protocol.sparse_patterns import load_patterns
@@ -47,6 +47,7 @@ def _plan_on_ray(config: Config) -> list[Placement]:
 
 def check_model(config: Config, placements: list[Placement]) -> None:
     spec = load_spec(config)
+    tokenizer_file(model_folder(config.model))
     load_patterns(config, spec)
     for placement in placements:
         rank_heads(spec.heads, spec.kv_heads, placement.tp, 0)

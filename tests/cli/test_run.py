@@ -208,11 +208,12 @@ def test_a_worker_that_cannot_start_ends_the_command(sandbox, run, body, options
         (None, ["-o", "."], "it is a folder"),
         (None, ["--colocate", "--tp", 5], "the sizes that work are 1 to 4"),
         (None, ["--model", "gpt"], "the supported ones are LlamaForCausalLM"),
+        (None, ["--model", "bare", "--weights", "random"], "bare has no tokenizer.json"),
         (None, ["--redis-url", "unix:///nonexistent/redis"], "does not answer"),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_worker_starts(
-    sandbox, run, content, options, cause
+    sandbox, run, tiny_model, content, options, cause
 ):
     path = sandbox.write_rows("in.jsonl", completions(1))
     if content is not None:
@@ -220,6 +221,8 @@ def test_what_cannot_work_is_refused_before_any_worker_starts(
     (sandbox.folder / "link.jsonl").symlink_to(path)
     (sandbox.folder / "gpt").mkdir()
     (sandbox.folder / "gpt/config.json").write_text('{"architectures": ["GPT2LMHeadModel"]}')
+    (sandbox.folder / "bare").mkdir()
+    (sandbox.folder / "bare/config.json").symlink_to(tiny_model / "config.json")
     assert cause in sandbox.run(*run, *options, status=2).stderr
     assert not list(sandbox.home.glob("logs/*/*"))
 
