@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 from itertools import groupby
 
 import pytest
@@ -74,3 +76,29 @@ def test_identical_greedy_rows_run_once(store):
     bodies = [row["response"]["body"] for row in results(store, job)[::2]]
     assert [body["choices"][0]["message"]["content"] for body in bodies] == ["once"] * 3
     assert [body["usage"]["prompt_tokens_details"]["cached_tokens"] for body in bodies] == [1, 5, 5]
+
+
+# Rows in 5,000 interleaved families, a tenth of them repeated. Prints the peak after each job.
+GROWING_JOBS = r"""
+import pathlib, re, sys
+from jobs.store import JobStore
+from protocol.config import Config
+from tests.jobs.samples import SPEC
+
+store = JobStore(pathlib.Path(sys.argv[1]))
+for count in (250_000, 750_000):
+    line = b'{"prompt": "%04d' + b"x" * 300 + b'%d", "temperature": 0}\n'
+    lines = (line % (row % 5000, row % (count * 9 // 10)) for row in range(count))
+    job = store.intake(store.create(SPEC, lines).id, Config())
+    assert job.has_twins and (job.totals.rows, job.totals.done) == (count, 0)
+    store.delete(job.id)
+    print(re.search(r"VmHWM:\s+(\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_planning_three_times_the_rows_takes_no_more_memory(tmp_path):
+    peaks = subprocess.check_output([sys.executable, "-c", GROWING_JOBS, tmp_path])
+    small, large = map(int, peaks.split())
+    assert large < 1.1 * small
