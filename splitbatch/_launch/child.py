@@ -44,6 +44,11 @@ class Child:
             self.process.note_ranks()
         return health
 
+    def got_started(self) -> bool:
+        """For one that has died. A group can join, get a row and crash between two probes."""
+        pid = self.process.pid
+        return self.ready or bool(self.is_worker and pid and self.health(pid) != "starting")
+
     def seconds_dead(self) -> float:
         """Since one of these calls first found that the cluster had declared it dead, if any."""
         if self._dead_at is None and self.probe() == "dead":

@@ -99,7 +99,7 @@ class Supervisor:
         ):
             record.rows_done, record.deaths, record.failed_starts = rows_done, 0, 0
         record.deaths += 1
-        record.failed_starts = 0 if child.ready else record.failed_starts + 1
+        record.failed_starts = 0 if child.got_started() else record.failed_starts + 1
         limit = _MAX_WORKER_DEATHS if child.is_worker else _MAX_SERVICE_DEATHS
         if record.deaths >= limit or record.failed_starts >= _MAX_FAILED_STARTS:
             story = f"died {record.deaths} times with no row finished in between"

@@ -58,6 +58,15 @@ def test_it_gives_up_on_a_child_that_cannot_start_again(supervise, caplog, monke
     assert restarts(caplog) == 1
 
 
+def test_a_group_that_joins_and_dies_between_two_looks_did_start(supervise, monkeypatch):
+    """As one does that gets a row which crashes it. Isolating the row takes more such deaths."""
+    monkeypatch.setattr(module, "_MAX_FAILED_STARTS", 2)
+    monkeypatch.setattr(module, "_MAX_WORKER_DEATHS", 3)
+    supervisor = supervise("exit 1", lambda pid: "dead")
+    with pytest.raises(LaunchError, match="decode-0 died 3 times"):
+        wait_for(supervisor.tend)
+
+
 def test_deaths_count_only_while_no_row_finishes(supervise, caplog, monkeypatch):
     monkeypatch.setattr(module, "_MAX_WORKER_DEATHS", 3)
     rows = itertools.chain(range(5), itertools.repeat(4))
