@@ -82,6 +82,8 @@ class Group:
                 process.kill()
             for process, _ in self._followers:  # they free their GPUs side by side
                 process.wait()
+            for handler in logging.root.handlers:  # the launcher takes the last record as the cause
+                handler.acquire()
             if trace:
                 log.info("a rank failed\n%s", trace.rstrip())
             if cause:

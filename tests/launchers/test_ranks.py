@@ -20,10 +20,22 @@ def load(model, context):
     if context.tp_rank == 1:
         raise UsageError("there is no room on this device")
 """
+# The other rank goes on logging, and has time to do so after the cause has been logged.
 CRASHING = """
+import logging, time
+
+class Slow(logging.Handler):
+    def emit(self, record):
+        time.sleep(0.2)
+
 def load(model, context):
     if context.tp_rank == {rank}:
+        time.sleep(0.2)
         raise RuntimeError("out of memory")
+    logging.root.addHandler(Slow(logging.ERROR))
+    while context.tp_rank == 0:
+        logging.info("still loading")
+        time.sleep(0.02)
 """
 
 
@@ -60,7 +72,7 @@ def test_the_launcher_can_read_why_a_rank_crashed_while_starting(sandbox, worker
     log = LogFile(sandbox.folder / "log")
     log.append(crashed.stderr.encode())
     assert log.last_words() == f"{blame}RuntimeError: out of memory"
-    assert 'crashing.py", line 4, in load' in crashed.stderr
+    assert 'crashing.py", line 11, in load' in crashed.stderr
 
 
 def test_the_search_asks_for_no_thread_that_openmp_withholds(monkeypatch, tiny_model):
