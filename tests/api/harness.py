@@ -14,6 +14,7 @@ import openai
 from jobs.api.listener import listen
 from jobs.api.server import run_api
 from jobs.progress import RedisProgress
+from jobs.records import NotFound
 from jobs.store import JobStore
 from jobs.work import Answer
 from protocol.config import Config
@@ -21,7 +22,7 @@ from protocol.errors import Failure
 from protocol.requests import Choice
 from splitbatch import Client
 from splitbatch._launch.redis_server import find_redis, redis_command
-from tests.cluster import wait_for
+from tests.cluster import PATIENCE, wait_for
 
 KEY = "sb-test-key"
 SECOND_EOS = 300
@@ -105,6 +106,9 @@ class Api:
 
     def close(self):
         self.stop()
+        for thread in threading.enumerate():
+            if thread.name == "intake":  # it announces its job last, and the next test would hear
+                thread.join(PATIENCE)
         self.progress.clear()
         for opened in (self.client, self.openai, self.http, self.progress):
             opened.close()
@@ -132,4 +136,7 @@ class Api:
                 ]
             )
             if job.status == "cancelling" or job.totals.done == job.totals.rows:
-                claim.finish()
+                try:
+                    claim.finish()
+                except NotFound:  # the API deletes an urgent job as soon as it has its answer
+                    assert job.spec.urgent

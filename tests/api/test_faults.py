@@ -4,6 +4,7 @@ import re
 import resource
 import signal
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -15,24 +16,30 @@ from jobs.records import JobSpec
 from jobs.store import JobStore
 from splitbatch import Client, ClientError, ClusterUnavailableError
 from tests.api.harness import KEY, Redis, jsonl, refusal, strict_openai
-from tests.cluster import completions, wait_for
+from tests.cluster import COMMAND, completions, wait_for
 
 linux_only = pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
 
 
 class ApiProcess:
-    def __init__(self, sandbox, model, redis_url):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+    def __init__(self, sandbox, model, redis_url, command=COMMAND):
+        # Bound, so that no other test gets the port. It does not listen, so the API can bind it.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        port = self._reservation.getsockname()[1]
+        if sys.platform != "linux":  # elsewhere the API could not
+            self._reservation.close()
         self._sandbox = sandbox
         self._arguments = ("api", "--model", model, "--port", port, "--redis-url", redis_url)
         self.store = JobStore(sandbox.home)
         self.client = Client(f"http://127.0.0.1:{port}", KEY)
         self.openai = strict_openai(f"http://127.0.0.1:{port}", KEY)
-        self.start()
+        self.start(command)
 
-    def start(self):
-        self.process = self._sandbox.start(*self._arguments, env={"SPLITBATCH_API_KEY": KEY})
+    def start(self, command=COMMAND):
+        env = {"SPLITBATCH_API_KEY": KEY}
+        self.process = self._sandbox.start(*self._arguments, command=command, env=env)
         self.process.wait_until(self._answers, "an answer")
 
     def _answers(self):
@@ -57,6 +64,7 @@ class ApiProcess:
 
     def close(self):
         self.process.kill_all()
+        self._reservation.close()
 
 
 @pytest.fixture
@@ -65,11 +73,29 @@ def service(sandbox, tiny_model, redis_url):
         yield service
 
 
-def test_intake_resumes_after_a_crash_and_urgent_jobs_are_dropped(service):
+STUCK_IN_PLANNING = """
+import pathlib, time
+from jobs.plan import Planner
+from splitbatch.__main__ import main
+
+Planner.write = lambda self: pathlib.Path("planning").touch() or time.sleep(600)
+main()
+"""
+
+
+@pytest.fixture
+def stuck_service(sandbox, tiny_model, redis_url):
+    command = (sys.executable, "-c", STUCK_IN_PLANNING)
+    with closing(ApiProcess(sandbox, tiny_model, redis_url, command)) as service:
+        yield service
+
+
+def test_intake_resumes_after_a_crash_and_urgent_jobs_are_dropped(sandbox, stuck_service):
+    service = stuck_service
     job = service.create(
         service.openai.files.create(file=jsonl(completions(40_000)), purpose="batch")
     )
-    wait_for((service.store.home / "jobs" / job / "input.lock").exists, "intake to begin")
+    wait_for((sandbox.folder / "planning").exists, "the rows to be read")
     service.process.signal(signal.SIGKILL)
     service.process.wait(None)
     assert not service.store.job(job).planned

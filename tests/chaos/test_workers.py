@@ -52,7 +52,12 @@ def test_a_dead_decode_worker_costs_only_the_end_of_a_long_answer(rig):
     os.kill(pids[0], signal.SIGKILL)
     rig.wait_for_restart("decode-0", pids)
     rig.finish(job, LONG)
-    assert 0 < rig.worker("decode-0")["generated_tokens"] <= 600 - 400
+
+    def tokens_when_idle():  # the roster lags, and may still show the group as it joined
+        worker = rig.worker("decode-0")
+        return not worker["kv_blocks_in_use"] and worker["generated_tokens"]
+
+    assert rig.until(tokens_when_idle, "the group's last report") <= 600 - 400
     assert rig.client.explain(job, "long")["attempts"] == 2
 
 

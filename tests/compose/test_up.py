@@ -54,6 +54,8 @@ def test_a_job_from_the_host_runs_through_the_services(stage, proxy, tiny_model)
         return sandbox.run(*arguments, command=command, env=client | variables, status=status)
 
     assert "key" in cli("workers", status=1, SPLITBATCH_API_KEY="another").stderr
+    if not isinstance(network, Namespaces):  # with one host name, one group passes every check
+        wait_for(lambda: len(cli("workers", "--json").json()) == 4, "the other groups")
     groups = cli("workers", "--json").json()
     assert sorted(group["role"] for group in groups) == ["decode"] * 3 + ["prefill"]
 

@@ -29,7 +29,7 @@ OWNER = "up"
 class LinkedWorker:
     """Steps only while `running` is set."""
 
-    def __init__(self, config, group, role, peers, **identity):
+    def __init__(self, config, group, role, peers, running, **identity):
         self.worker = peers[group] = fake.FakeWorker(group, role, Random(0), peers, pid=1)
         self.worker.room, self.worker.window = 64, 32
         identity = msgspec.structs.replace(
@@ -38,7 +38,8 @@ class LinkedWorker:
         hello = msgspec.structs.replace(self.worker.hello, identity=identity)
         self.commands = []
         self.running = threading.Event()
-        self.running.set()
+        if running:
+            self.running.set()
         self._inbox = queue.SimpleQueue()
         self.link = CoordinatorLink(config, hello, self._inbox.put, lambda: self.worker.load(False))
         self._thread = threading.Thread(target=self._run)
@@ -132,8 +133,8 @@ class Rig(ExitStack):
         self.callback(lambda: (process.kill(), process.join()))
         return process
 
-    def worker(self, group="g", role="both", config=None, **identity):
-        worker = LinkedWorker(config or self.config, group, role, self.peers, **identity)
+    def worker(self, group="g", role="both", config=None, running=True, **identity):
+        worker = LinkedWorker(config or self.config, group, role, self.peers, running, **identity)
         self.callback(worker.close)
         return worker
 

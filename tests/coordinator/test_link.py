@@ -113,8 +113,8 @@ def test_a_job_runs_over_curve_when_the_address_is_not_private(rig, monkeypatch,
     rig.coordinator()
     rig.worker()
     rig.check(rig.submit(10), 10)
-    keyless = sockets.connect(context, zmq.DEALER, address, None)
-    assert keyless.get_monitor_socket(zmq.EVENT_DISCONNECTED).poll(60_000)
+    keyless = sockets.connect(context, zmq.DEALER, address, None, watch=zmq.EVENT_DISCONNECTED)
+    assert keyless.get_monitor_socket().poll(60_000)
 
 
 def test_bad_frames_are_logged_and_kill_nothing(rig, context, caplog, monkeypatch):

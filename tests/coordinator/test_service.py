@@ -24,8 +24,7 @@ from tests.jobs.samples import answer
 
 def stalled_job(rig, rows=60):
     """A job whose first rows are in a worker that does not step until it is told to."""
-    worker = rig.worker()
-    worker.running.clear()
+    worker = rig.worker(running=False)
     job = rig.submit(rows)
     wait_for(lambda: worker.received(m.Prefill), "the first tasks")
     return job, worker

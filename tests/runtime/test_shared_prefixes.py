@@ -1,5 +1,5 @@
 import numpy as np
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from model_runtime.shared_prefixes import find_tiles
@@ -18,6 +18,7 @@ def test_a_run_is_cut_into_tiles_that_share_what_all_their_rows_do():
     assert tiles_of(tables) == ([[1, 16], [17, 3]], [0] + [9] * 16 + [6] * 3)
 
 
+@settings(deadline=None)
 @given(st.lists(st.lists(st.sampled_from("aaaaab"), max_size=12), min_size=1, max_size=40))
 def test_a_tile_never_claims_a_block_that_one_of_its_rows_lacks(rows):
     ids = {}
