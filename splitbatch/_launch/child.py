@@ -45,7 +45,7 @@ class Child:
         return health
 
     def got_started(self) -> bool:
-        """For one that has died. A group can join, get a row and crash between two probes."""
+        """Unlike `ready`, also for a group that joined, got a row and died between two probes."""
         pid = self.process.pid
         return self.ready or bool(self.is_worker and pid and self.health(pid) != "starting")
 

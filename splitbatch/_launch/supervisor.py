@@ -75,10 +75,11 @@ class Supervisor:
                 self.children.remove(child)
                 child.process.close()
             elif cause := self._cause_of_death(child):
+                started = child.got_started()
                 child.process.kill()
                 if not child.restartable:
                     raise LaunchError(_blame(child, cause))
-                self._schedule_restart(child, record, cause)
+                self._schedule_restart(child, record, cause, started)
 
     def _cause_of_death(self, child: Child) -> str | None:
         if child.status is not None:
@@ -92,14 +93,14 @@ class Supervisor:
             return "stopped responding"
         return self._overdue(child) if self._is_overdue(child) else None
 
-    def _schedule_restart(self, child: Child, record: _Record, cause: str) -> None:
+    def _schedule_restart(self, child: Child, record: _Record, cause: str, started: bool) -> None:
         now, rows_done = time.monotonic(), self._rows_done()
         if rows_done != record.rows_done or (
             child.ready and now - child.started_at > _FORGIVEN_AFTER_SECONDS
         ):
             record.rows_done, record.deaths, record.failed_starts = rows_done, 0, 0
         record.deaths += 1
-        record.failed_starts = 0 if child.got_started() else record.failed_starts + 1
+        record.failed_starts = 0 if started else record.failed_starts + 1
         limit = _MAX_WORKER_DEATHS if child.is_worker else _MAX_SERVICE_DEATHS
         if record.deaths >= limit or record.failed_starts >= _MAX_FAILED_STARTS:
             story = f"died {record.deaths} times with no row finished in between"
