@@ -1,6 +1,5 @@
 """Token masks for constrained answers, computed by llguidance on all cores."""
 
-import os
 import re
 import threading
 from collections.abc import Callable, Iterable
@@ -12,6 +11,7 @@ from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from protocol.errors import RowError
+from protocol.host import count_cores
 from protocol.requests import Request
 from tokenization.grammar_source import GrammarKey, grammar_key, write_grammar
 from tokenization.thinking import Phase, Thinking, is_line_break
@@ -21,7 +21,7 @@ from tokenization.tool_calls import is_constrained
 Masks = NDArray[np.int32]
 
 _CACHED_GRAMMARS = 256
-_THREADS = min(max((os.cpu_count() or 1) * 3 // 4, 1), 32)
+_THREADS = min(max(count_cores() * 3 // 4, 1), 32)
 _USES_PER_LANE = 32
 # llguidance allows a whole class of tokens at once where it can. Its own classes stop helping near
 # a string's `maxLength`; these finer ones make such masks almost twice as fast.

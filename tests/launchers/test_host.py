@@ -1,6 +1,7 @@
 """Threads and the KV pool fit a container's limits, here as files in the kernel's formats."""
 
 import os
+import runpy
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from protocol import host
 from protocol.config import Config, Placement
 from protocol.errors import UsageError
 from splitbatch._launch.preflight import plan_cluster
+from tokenization import grammars
 
 GIB = 1 << 30
 
@@ -46,6 +48,12 @@ def test_threads_fit_the_cpu_quota(limit, tiny_model, files, threads):
     limit(files)
     _, [placement] = plan_cluster(Config(model=str(tiny_model), device="cpu"))
     assert placement.threads == threads
+
+
+@pytest.mark.parametrize(("quota", "threads"), [("max", 12), (400000, 3), (50000, 1)])
+def test_grammar_threads_fit_the_cpu_quota(limit, quota, threads):
+    limit({"cpu.max": f"{quota} 100000"})
+    assert runpy.run_path(grammars.__file__)["_THREADS"] == threads
 
 
 def pool_mebibytes(**settings):
