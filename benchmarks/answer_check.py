@@ -1,6 +1,8 @@
 """Checks some answers of a benchmark's own jobs against transformers with the same weights."""
 
+import argparse
 import gc
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -18,8 +20,15 @@ WRONG = "the answers are too far from those of transformers in float32"
 
 
 class AnswerCheck:
-    def __init__(self, model: Path, fp8: bool) -> None:
-        self._model, self._fp8, self._tokenizer = model, fp8, Tokenizer(model)
+    def __init__(self, model: Path, options: Sequence[str] = ()) -> None:
+        """`options` are those that the jobs pass to `splitbatch run`."""
+        parser = argparse.ArgumentParser(allow_abbrev=False)
+        parser.add_argument("--quantization")
+        parser.add_argument("--device")
+        given, _ = parser.parse_known_args(options)
+        self._fp8 = given.quantization == "fp8"
+        self._device = "cuda" if given.device != "cpu" and torch.cuda.is_available() else "cpu"
+        self._model, self._tokenizer = model, Tokenizer(model)
         every_id = range(read_json(model / "config.json")["vocab_size"])
         self._ids = {spell_token(self._tokenizer.token_bytes(i)): i for i in every_id}
         self._jobs: list[tuple[str, list[Sample]]] = []  # names may repeat
@@ -45,7 +54,8 @@ class AnswerCheck:
 
     def passes(self) -> bool:
         """Prints the errors. It loads transformers' model, so it comes after the last job."""
-        errors = Peer(self._model).errors([samples for _, samples in self._jobs], self._fp8)
+        jobs = [samples for _, samples in self._jobs]
+        errors = Peer(self._model, self._device).errors(jobs, self._fp8)
         gc.collect()
         torch.cuda.empty_cache()  # for the next job's workers
         kind = "with FP8 operands" if self._fp8 else "in bf16"

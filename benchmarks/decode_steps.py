@@ -27,7 +27,7 @@ def main() -> None:
     prompt, output, count = map(int, arguments.workload.split("/"))
     rows = runs.fixed_rows(count, prompt, output)
     with runs.llama_8b(arguments.tokenizer) as model:
-        check = AnswerCheck(model, fp8=False)
+        check = AnswerCheck(model)
         check.mark(rows)
         for name, options in variants(arguments.steps).items():
             print(f"{name}: {(outcome := runs.run(model, rows, options))}")

@@ -28,7 +28,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}: {ceiling}")
 
     with runs.llama_8b(arguments.tokenizer) as model:
-        check, results = AnswerCheck(model, fp8), []
+        check, results = AnswerCheck(model, arguments.options), []
         for workload in arguments.workloads:
             prompt, output, count = map(int, workload.split("/"))
             rows = runs.fixed_rows(count, prompt, output)
@@ -41,7 +41,7 @@ def main() -> None:
             check.keep(f"{prompt}/{output}", rows, outcome)
             results.append((rows, outcome.rate))
         if arguments.peer:
-            _time_peer(Peer(model), results)
+            _time_peer(Peer(model, "cuda"), results)
         if not check.passes():
             sys.exit(WRONG)
 

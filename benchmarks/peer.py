@@ -18,9 +18,10 @@ class Sample(NamedTuple):
 
 
 class Peer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, device: str) -> None:
+        """`device` must be of the workers' kind: a seed draws other weights on a GPU."""
         config = transformers.AutoConfig.from_pretrained(folder)
-        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        with torch.device(device):
             self._model = transformers.AutoModelForCausalLM.from_config(config).eval()
         self._model.requires_grad_(False)
         for name, parameter in self._model.named_parameters():

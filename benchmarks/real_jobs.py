@@ -86,7 +86,7 @@ def main() -> None:
         rows = JOBS[name](arguments.data, arguments.questions)
         shape = TINY if arguments.tiny else LLAMA_1B if name == "sample" else LLAMA_8B
         with runs.shaped(arguments.tokenizer, shape) as model:
-            check = AnswerCheck(model, fp8="--quantization" in arguments.options)
+            check = AnswerCheck(model, arguments.options)
             check.mark(rows)
             outcome = runs.run(model, rows, arguments.options)
             print(f"{name}: {outcome}")
