@@ -1,6 +1,5 @@
 """Checks some answers of a benchmark's own jobs against transformers with the same weights."""
 
-import argparse
 import gc
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.peer import Peer, Sample
-from benchmarks.runs import Outcome, Row
+from benchmarks.runs import Outcome, Row, read_options
 from jobs.output import spell_token
 from protocol.model_files import read_json
 from protocol.requests import Chat
@@ -22,10 +21,7 @@ WRONG = "the answers are too far from those of transformers in float32"
 class AnswerCheck:
     def __init__(self, model: Path, options: Sequence[str] = ()) -> None:
         """`options` are those that the jobs pass to `splitbatch run`."""
-        parser = argparse.ArgumentParser(allow_abbrev=False)
-        parser.add_argument("--quantization")
-        parser.add_argument("--device")
-        given, _ = parser.parse_known_args(options)
+        given = read_options(options)
         self._fp8 = given.quantization == "fp8"
         self._device = "cuda" if given.device != "cpu" and torch.cuda.is_available() else "cpu"
         self._model, self._tokenizer = model, Tokenizer(model)

@@ -22,8 +22,8 @@ def main() -> None:
     parser.add_argument("--peer", action="store_true", help="also time transformers' generate")
     parser.add_argument("options", nargs="*", help="passed on to splitbatch run")
     arguments = parser.parse_args()
-    fp8 = "--quantization" in arguments.options
-    ceiling = ceilings.measure(fp8)
+    given = runs.read_options(arguments.options)
+    ceiling = ceilings.measure(given.quantization == "fp8")
     torch.cuda.empty_cache()
     print(f"{torch.cuda.get_device_name()}: {ceiling}")
 
@@ -36,7 +36,7 @@ def main() -> None:
             outcome = runs.run(model, rows, arguments.options)
             if outcome.report["completion_tokens"] != count * output:
                 sys.exit(f"{workload} did not generate {count * output} tokens")
-            limit = ceiling.limit(prompt, output, 1 if "--kv-dtype" in arguments.options else 2)
+            limit = ceiling.limit(prompt, output, 1 if given.kv_dtype == "fp8" else 2)
             print(f"{prompt}/{output}: {outcome}: {outcome.rate / limit:.1%} of {limit:,.0f}")
             check.keep(f"{prompt}/{output}", rows, outcome)
             results.append((rows, outcome.rate))

@@ -42,6 +42,14 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return arguments
 
 
+def read_options(options: Sequence[str]) -> argparse.Namespace:
+    """The options of `splitbatch run` that decide what a job is compared with; None if absent."""
+    known = argparse.ArgumentParser(allow_abbrev=False)
+    for flag in ("--quantization", "--kv-dtype", "--device"):
+        known.add_argument(flag)
+    return known.parse_known_args(options)[0]
+
+
 @contextmanager
 def shaped(tokenizer: str, shape: dict[str, Any]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
