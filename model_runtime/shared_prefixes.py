@@ -29,11 +29,11 @@ def find_tiles(blocks: Ints, starts: Ints, whole_blocks: Ints) -> tuple[Ints, In
         high = np.where(same | ~searching, high, np.where(low == 0, 0, probe - 1))
         probe = (low + high + 1) // 2
 
-    tiles = []
+    tiles, shared = [], low.tolist()  # NumPy is slow to reduce a few numbers
     edges = np.flatnonzero(np.diff(low >= _LEAST_BLOCKS, prepend=False, append=False))
     for first, last in edges.reshape(-1, 2).tolist():
         for row in range(first, last, TILE_ROWS):
             end = min(row + TILE_ROWS, last + 1)
             tiles.append((row, end - row))
-            common[row:end] = low[row : end - 1].min()
+            common[row:end] = min(shared[row : end - 1])
     return np.array(tiles, np.int64).reshape(-1, 2), common

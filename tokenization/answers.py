@@ -85,7 +85,7 @@ def _find_ending(
     tokens: list[int],
 ) -> _Ending:
     rules = StopRules(tokenizer, request, prompt_ids, max_tokens)
-    count = next((n for n, token in enumerate(tokens, 1) if rules.push(token)), len(tokens))
+    count = rules.push_all(tokens)
     last = tokens[count - 1] if count else None
     keep_stop = request.sampling.include_stop_str_in_output
     text_tokens = count - (last in rules.end_ids and not keep_stop)
@@ -106,7 +106,7 @@ def _read_answer(thinking: Thinking, tokens: list[int]) -> tuple[bytes, int]:
     answer, thought_tokens = b"", 0
     for position, token in enumerate(tokens):
         if thinking.phase is Phase.ANSWER:
-            return answer + b"".join(map(thinking.spell, tokens[position:])), thought_tokens
+            return answer + thinking.spell_all(tokens[position:]), thought_tokens
         before = thinking.phase
         answer += thinking.push(token) or b""
         if Phase.THOUGHT in (before, thinking.phase):

@@ -78,6 +78,19 @@ class StopRules:
             return True
         return left <= 0
 
+    def push_all(self, tokens: list[int]) -> int:
+        """Takes tokens until the choice is over, and returns how many it took.
+
+        Thousands of choices may end in one step, and the step loop waits for the interpreter while
+        they are read. So where it can, this looks at no token in Python.
+        """
+        if self.strings is not None:
+            return next((n for n, token in enumerate(tokens, 1) if self.push(token)), len(tokens))
+        ends = [tokens.index(token) + 1 for token in self.end_ids.intersection(tokens)]
+        count = min(len(tokens), max(self._left, 1), *ends)
+        self._left -= count
+        return count
+
     def banned(self) -> Collection[int]:
         """The ids that the next token may not be."""
         return self._banned if self._left > self._left_at_minimum else _NONE

@@ -36,8 +36,8 @@ class Thinking:
     def __init__(self, tokenizer: Tokenizer, request: Request, prompt_ids: list[int]) -> None:
         self._tokenizer = tokenizer
         self._constrained = is_constrained(request)
-        skip = request.sampling.skip_special_tokens
-        self.spell = tokenizer.vocabulary.piece if skip else tokenizer.token_bytes
+        self._skips_special = skip = request.sampling.skip_special_tokens
+        self._spell = tokenizer.vocabulary.piece if skip else tokenizer.token_bytes
         self._held = b""
         self.thought = bytearray()
         self.phase = Phase.ANSWER
@@ -46,7 +46,7 @@ class Thinking:
 
     def push(self, token: int) -> bytes | None:
         """The bytes that this adds to the answer, or None if the token is not part of it."""
-        piece = self.spell(token)
+        piece = self._spell(token)
         if self.phase is Phase.ANSWER:
             return piece
         if self.phase is Phase.THOUGHT:
@@ -58,6 +58,12 @@ class Thinking:
             self.phase = Phase.THOUGHT if opens else Phase.ANSWER
             return None if opens else piece
         return self._start(piece)
+
+    def spell_all(self, tokens: list[int]) -> bytes:
+        """What `push` would give for these tokens, once the answer has begun."""
+        if self._skips_special:
+            return self._tokenizer.vocabulary.join(tokens)
+        return b"".join(map(self._spell, tokens))
 
     def flush(self) -> bytes:
         """Gives up the bytes that were held back because they might have become `<think>`."""

@@ -124,6 +124,17 @@ def test_min_tokens_bans_end_tokens_and_disarms_stop_strings(qwen):
     assert answer(qwen, row(min_tokens=2, stop=("two",)), " two" * 5).text == " two two "
 
 
+@pytest.mark.parametrize("ignore_eos", [False, True])
+def test_tokens_end_at_the_same_place_together_as_one_by_one(qwen, ignore_eos):
+    rng, request = random.Random(0), row(stop_token_ids=(8, 9), ignore_eos=ignore_eos)
+    for _ in range(500):
+        tokens = rng.choices([*range(10), eos(qwen)], k=rng.randrange(8))
+        max_tokens = rng.randrange(8)
+        together, singly = (StopRules(qwen, request, [1], max_tokens) for _ in range(2))
+        ends = [count for count, token in enumerate(tokens, 1) if singly.push(token)]
+        assert together.push_all(tokens) == min(ends, default=len(tokens))
+
+
 def test_logprobs_have_true_bytes_and_are_finite(tokenizer):
     tokens = spell(tokenizer, "🦜")
     values = [-1.5, -math.inf, math.nan, math.inf]
