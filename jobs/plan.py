@@ -4,15 +4,19 @@ A prompt's key has a checksum for each whole piece of it, and a piece is about o
 sorting keys orders the prompts as their trie would, from a thirty-second of their bytes. SQLite
 does the sorting, on disk.
 
-    family   rows that agree in the first piece; they run together, longest family first
-    group    rows of a family that share most of what they share at all; they get one `prefix`
+    node     a prefix after which prompts part ways; the empty one is node 0
+    length   the class of a row's time, and of a node the longest below it
+    group    rows that share most of what they share at all; they get one `prefix`
+
+The plan walks the trie depth first, and at each node takes what is longest first.
 """
 
 import re
 import sqlite3
 from array import array
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from dataclasses import dataclass
+from itertools import chain, count, islice
 from zlib import crc32
 
 import msgspec
@@ -30,7 +34,28 @@ _PLACED_AT_ONCE = 1000
 _encode = msgspec.msgpack.Encoder().encode
 _pieces = re.compile(b".{%d}" % _PIECE, re.DOTALL).findall
 
-Placed = tuple[int, int, bytearray, int, int]  # row, family, shared key, length class, prefix
+# The queue of a recursive query is on disk too. An entry with no id stands for its parent's own
+# rows of one length. `base` is the depth of the last node above that keeps its rows together: one
+# that adds a single piece does not, since its prompts may have only a few more bytes in common.
+# Ids break ties, so that such a node's rows of one length are still neighbours.
+_WALK = """
+CREATE TEMP TABLE route AS WITH RECURSIVE walk (id, parent, depth, length, base, tie) AS (
+    SELECT 0, NULL, 0, 0, 0, 0
+    UNION ALL
+    SELECT nodes.id, nodes.parent, nodes.depth, nodes.length,
+        CASE WHEN walk.depth > base + 1 THEN walk.depth ELSE base END,
+        coalesce(nodes.id, nodes.parent)
+    FROM walk JOIN nodes ON nodes.parent = walk.id
+    ORDER BY 5 DESC, 4 DESC, 6
+) SELECT parent AS node, length FROM walk WHERE id IS NULL
+"""
+
+
+@dataclass(slots=True)
+class _Node:
+    id: int
+    depth: int  # in pieces
+    length: int = 0
 
 
 def _key(text: bytes) -> bytearray:
@@ -55,18 +80,22 @@ def _text(prompt: Prompt) -> bytes:
 class Planner:
     """Takes every valid row, then writes the `plan` and `twins` tables.
 
-    A row of no family is `loose`. That table is kept in the plan's order, so it needs no sort.
+    `leaves` has each row under its deepest node. A row with no key goes straight there, unsorted.
     """
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
         db.execute("CREATE TEMP TABLE keyed (row INTEGER PRIMARY KEY, key, length)")
-        db.execute("CREATE TEMP TABLE loose (length, row, PRIMARY KEY (length, row)) WITHOUT ROWID")
+        db.execute(
+            "CREATE TEMP TABLE leaves (node, length, row, prefix, PRIMARY KEY (node, length, row)) "
+            "WITHOUT ROWID"
+        )
         db.execute("CREATE TEMP TABLE greedy (row INTEGER PRIMARY KEY, hash)")
-        db.execute("CREATE TEMP TABLE placed (row, family, key, length, prefix)")
+        db.execute("CREATE TEMP TABLE placed (node, length, row, prefix)")
+        db.execute("CREATE TEMP TABLE nodes (id, parent, depth, length)")
         # For the first three tables: rows laid end to end, until `flush`.
         self._keyed: list[object] = []
-        self._loose: list[object] = []
+        self._leaves: list[object] = []
         self._greedy: list[object] = []
 
     def add(self, row: int, request: Request, packed: bytes) -> None:
@@ -76,7 +105,7 @@ class Planner:
         answer = request.sampling.max_tokens
         steps = (_OPEN_ENDED_TOKENS if answer is None else answer) + len(text) // 1024
         if len(text) < _PIECE:
-            self._loose += steps.bit_length(), row
+            self._leaves += 0, steps.bit_length(), row, 0
         else:
             self._keyed += row, _key(text), steps.bit_length()
         if not request.sampling.temperature:
@@ -85,7 +114,7 @@ class Planner:
     def flush(self) -> None:
         for table, width, values in [
             ("keyed", 3, self._keyed),
-            ("loose", 2, self._loose),
+            ("leaves", 4, self._leaves),
             ("greedy", 2, self._greedy),
         ]:
             database.insert(self._db, table, width, values)
@@ -98,22 +127,14 @@ class Planner:
         for table in ("results", "twins"):
             if db.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchone():
                 db.execute(f"DELETE FROM keyed WHERE row IN (SELECT row FROM {table})")
-                db.execute(f"DELETE FROM loose WHERE row IN (SELECT row FROM {table})")
-        self._find_families()
-        lengths = "SELECT DISTINCT length FROM loose UNION SELECT length FROM families"
-        for length in sorted(db.execute(lengths), reverse=True):
-            # Ties keep the input's order, so that reads and result inserts stay close together.
-            db.execute(
-                "INSERT INTO plan (row, prefix) "
-                "SELECT row, 0 FROM loose WHERE length = ? ORDER BY row",
-                length,
-            )
-            db.execute(
-                "INSERT INTO plan (row, prefix) SELECT row, prefix "
-                "FROM families CROSS JOIN placed ON placed.rowid BETWEEN first AND last "
-                "WHERE families.length = ? ORDER BY first, key, placed.length DESC, row",
-                length,
-            )
+                db.execute(f"DELETE FROM leaves WHERE row IN (SELECT row FROM {table})")
+        self._build_trie()
+        db.execute(_WALK)
+        # Ties keep the input's order, so that reads and result inserts stay close together.
+        db.execute(
+            "INSERT INTO plan (row, prefix) SELECT row, prefix "
+            "FROM route CROSS JOIN leaves USING (node, length) ORDER BY route.rowid, row"
+        )
 
     def _find_twins(self) -> None:
         """A greedy row that repeats an earlier one does not run: it gets that row's answer."""
@@ -123,20 +144,17 @@ class Planner:
         )
         self._db.executemany("INSERT INTO twins VALUES (?, ?)", _pair(repeated))
 
-    def _find_families(self) -> None:
-        """Each is a range of `placed`."""
+    def _build_trie(self) -> None:
         db = self._db
-        placed = _place(db.execute("SELECT row, key, length FROM keyed ORDER BY key"))
+        nodes: list[object] = []
+        placed = _place(db.execute("SELECT row, key, length FROM keyed ORDER BY key"), nodes)
         while values := list(chain.from_iterable(islice(placed, _PLACED_AT_ONCE))):
-            database.insert(db, "placed", 5, values)
-        db.execute(
-            "INSERT INTO loose SELECT length, row FROM placed WHERE NOT family ORDER BY 1, 2"
-        )
-        db.execute(
-            "CREATE TEMP TABLE families AS "
-            "SELECT min(rowid) AS first, max(rowid) AS last, max(length) AS length "
-            "FROM placed WHERE family GROUP BY family"
-        )
+            database.insert(db, "placed", 4, values)
+            database.insert(db, "nodes", 4, nodes)
+            nodes.clear()
+        db.execute("INSERT INTO leaves SELECT * FROM placed ORDER BY node, length, row")
+        db.execute("INSERT INTO nodes (parent, length) SELECT DISTINCT node, length FROM leaves")
+        db.execute("CREATE INDEX children ON nodes (parent)")
 
 
 def write_input_order(db: sqlite3.Connection) -> None:
@@ -144,30 +162,43 @@ def write_input_order(db: sqlite3.Connection) -> None:
 
 
 def _pair(rows: Iterable[tuple[bytes, int]]) -> Iterator[tuple[int, int]]:
-    current, first, count = b"", 0, 0
+    current, first, twins = b"", 0, 0
     for task, row in rows:
-        if task == current and count < _MAX_TWINS:
-            count += 1
+        if task == current and twins < _MAX_TWINS:
+            twins += 1
             yield first, row
         else:
-            current, first, count = task, row, 0
+            current, first, twins = task, row, 0
 
 
-def _place(rows: Iterator[tuple[int, bytes, int]]) -> Iterator[Placed]:
-    """In key order, whatever a row shares with any row it shares with a neighbour."""
+def _place(
+    rows: Iterator[tuple[int, bytes, int]], nodes: list[object]
+) -> Iterator[tuple[object, ...]]:
+    """Yields the rows of `placed`, and appends those of `nodes` as their last prompts pass.
+
+    In key order, whatever a row shares with any row it shares with a neighbour.
+    """
     current = next(rows, None)
     if current is None:
         return
-    family = group = before = last_depth = 0
+    path, ids = [_Node(0, 0)], count(1)
+    group = before = last_depth = 0
     for following in chain(rows, [(0, b"", 0)]):
         row, key, length = current
         after = _common_depth(key, following[1])
-        depth = max(before, after)
-        family += before == 0
-        group += before < _GROUP_DEPTH or 2 * before <= max(depth, last_depth)
-        prefix = group if depth >= _GROUP_DEPTH else 0
-        yield row, family if depth else 0, bytearray(key[: depth * _LINK]), length, prefix
-        current, before, last_depth = following, after, depth
+        if after > before:
+            path.append(_Node(next(ids), after))
+        node = path[-1]
+        node.length = max(node.length, length)
+        while path[-1].depth > after:
+            ended = path.pop()
+            if path[-1].depth < after:
+                path.append(_Node(next(ids), after))
+            path[-1].length = max(path[-1].length, ended.length)
+            nodes += ended.id, path[-1].id, ended.depth, ended.length
+        group += before < _GROUP_DEPTH or 2 * before <= max(node.depth, last_depth)
+        yield node.id, length, row, group if node.depth >= _GROUP_DEPTH else 0
+        current, before, last_depth = following, after, node.depth
 
 
 def _common_depth(a: bytes, b: bytes) -> int:

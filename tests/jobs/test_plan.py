@@ -49,11 +49,55 @@ def test_a_short_prefix_after_a_long_one_is_found_too(store, system, document):
     assert sorted(d for d, _ in groupby(asked[work.row - 1] for work in works)) == list(range(20))
 
 
-def test_long_rows_start_early_without_splitting_a_family(store):
+def test_long_rows_start_early_without_splitting_a_branch(store):
     shared = "s" * 600
     rows = [(shared + "a", 4), ("b", 40), ("c", 4000), (shared + "d", 400), ("e", 40)]
     works = planned(store, [{"prompt": text, "max_tokens": cap} for text, cap in rows])
     assert [work.row for work in works] == [3, 4, 1, 2, 5]
+
+
+@pytest.mark.parametrize("preamble", [0, 40, 1000])
+def test_the_longest_branch_runs_first_under_any_preamble(store, preamble):
+    rng = random.Random(0)
+    start, *documents = (words(rng, count) for count in [preamble] + [200] * 8)
+    asked = rng.sample(list(range(8)) * 5, 40)
+    caps = [32 << d if asked.index(d) == row else 1 for row, d in enumerate(asked)]
+    rows = [
+        {"prompt": start + documents[d] + words(rng, 40), "max_tokens": cap}
+        for d, cap in zip(asked, caps, strict=True)
+    ]
+    order = [work.row - 1 for work in planned(store, rows)]
+    assert [asked[row] for row in order] == sorted(asked, reverse=True)
+    assert [caps[row] for row in order[::5]] == sorted(caps, reverse=True)[:8]
+
+
+def test_a_few_shared_bytes_do_not_hold_a_long_row_back(store):
+    rng = random.Random(0)
+    system = words(rng, 1000)[: 5 * 128 - 3]  # so each question's first word ends a piece
+    openings, caps = ["Who ", "Why ", "How "] * 20, rng.choices([4, 4000], k=60)
+    rows = [
+        {"prompt": system + opening + words(rng, 40), "max_tokens": cap}
+        for opening, cap in zip(openings, caps, strict=True)
+    ]
+    rows.append({"prompt": system + "What", "max_tokens": 4})
+    assert [(*caps, 4)[work.row - 1] for work in planned(store, rows)] == sorted([*caps, 4])[::-1]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_every_branch_of_a_random_trie_stays_together(store, seed):
+    rng = random.Random(seed)
+    paths = ["".join(rng.choices("abc", k=rng.randint(0, 5))) for _ in range(150)]
+    rows = [
+        {"prompt": "".join(c * 256 for c in path) + "?", "max_tokens": 1 << rng.randrange(10)}
+        for path in paths
+    ]
+    works = claim(store, submit(store, rows)).take(150, 1 << 30)
+    assert sorted(work.row for work in works) == list(range(1, 151))
+    for start in {path[:depth] for path in paths for depth in range(6)}:
+        places = [i for i, work in enumerate(works) if paths[work.row - 1].startswith(start)]
+        assert places == list(range(places[0], places[-1] + 1))
+        caps = [rows[works[i].row - 1]["max_tokens"] for i in places]
+        assert max(caps) <= max(caps[0], 2)  # a prompt's length counts a little too
 
 
 def test_without_sharing_the_order_is_the_inputs(store):
