@@ -137,11 +137,12 @@ class PrefillStage:
         # A cached token has no logits, and the last one's are always needed.
         match = blocks.match([] if scored else tokens[:-1], sparse)
         cost = blocks.cost(match.blocks, len(tokens))
-        if cost > blocks.free or (keep and not self._will_fit(task, cost)):
+        copied = match.partial_tokens
+        # The block to copy from may take a free one too. The longest sequence leaves one spare.
+        if cost + (copied > 0) > blocks.free or (keep and not self._will_fit(task, cost)):
             return None
 
         self._waiting.popleft()
-        copied = match.partial_tokens if cost < blocks.free else 0
         if copied:
             step.borrow(match.partial_block)
         table = blocks.build_table(match.blocks, len(tokens))

@@ -94,6 +94,16 @@ def test_a_prefix_is_computed_once_and_sent_once(tiny_model, roomy):
     assert rig.counts["kv_bytes"] == (2 + 10) * rig.decode.runner.pool.data[:, :, 0].nbytes
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("blocks", [7, 8, 10])
+def test_a_full_pool_does_not_make_a_prefix_be_computed_again(tiny_model, roomy, mode, blocks):
+    """With 7 blocks, these are the longest rows that can run."""
+    rig = Rig(tiny_model, mode, kv_block_size=16, kv_cache_tokens=16 * blocks)
+    rows = [request([*random_ids(75), 10 + i, *random_ids(16)], max_tokens=4) for i in range(10)]
+    assert rig.run(rows) == roomy.run(rows)
+    assert rig.prefill.engine.load().prefill_tokens == 75 + 10 * 17
+
+
 def test_a_row_that_ends_at_its_first_token_never_reaches_decode(tiny_model):
     rig = Rig(tiny_model, "split")
     rig.run([request([5], max_tokens=1), request([5], logit_bias={2: 100.0}, ignore_eos=False)])
