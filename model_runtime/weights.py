@@ -19,6 +19,8 @@ from protocol.heads import rank_heads, share
 from protocol.model_files import model_folder, read_json
 from protocol.model_spec import ModelSpec
 
+_PLAIN = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
 
 class Piece(NamedTuple):
     """The part of a checkpoint's tensor that this rank reads."""
@@ -52,7 +54,7 @@ def load_model(
             state[name] = torch.zeros(parameter.shape, dtype=dtype, device=tp.device)
             row = 0
             for values, scales in parts:
-                if scales is not None:  # a head that was stored in FP8
+                if scales is not None:  # stored in FP8, but not to be multiplied in it
                     values = values.float() * scales
                 state[name][row : row + len(values)] = values
                 row += len(values)
@@ -123,11 +125,21 @@ def _checkpoint(config: Config) -> Callable[[Piece], Stored]:
                 f"but its config.json implies {piece.shape}"
             )
         values = stored[piece.part]
-        if values.dtype != FP8:
+        if values.dtype in _PLAIN:
             return Stored(values)
-        name = f"{piece.name}_scale"  # one for the tensor, or one for each row
-        scales = holder(name).get_tensor(name).float().view(-1, 1).expand(piece.shape[0], 1)
-        return Stored(values, scales[piece.part[0]])
+        if values.dtype != FP8:
+            raise UsageError(
+                f"{piece.name} of {config.model} is stored as {values.dtype}; "
+                f"the only type narrower than 16 bits that is supported is {FP8}"
+            )
+        name, rows = f"{piece.name}_scale", piece.shape[0]
+        scales = holder(name).get_tensor(name)
+        if scales.numel() != 1 and scales.shape not in ((rows,), (rows, 1)):
+            raise UsageError(
+                f"{name} of {config.model} has the shape {tuple(scales.shape)}, "
+                f"but must be one scale, or one for each of the {rows} output channels"
+            )
+        return Stored(values, scales.float().view(-1, 1).expand(rows, 1)[piece.part[0]])
 
     return read
 

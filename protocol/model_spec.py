@@ -8,6 +8,7 @@ from protocol.config import Config
 from protocol.errors import UsageError
 from protocol.model_files import model_folder, read_json
 from protocol.rope_scaling import RopeScaling, contexts, rope_scaling
+from protocol.stored_precision import stored_fp8
 
 # What transformers assumes for each family where config.json is silent.
 _FAMILIES: dict[str, dict[str, Any]] = {
@@ -57,23 +58,24 @@ def load_spec(config: Config) -> ModelSpec:
         return _convert(config, family, _FAMILIES[family] | source)
     except KeyError as error:
         raise UsageError(f"config.json of {config.model} lacks {error}") from error
-    except (TypeError, msgspec.ValidationError) as error:
+    except (AttributeError, TypeError, msgspec.ValidationError) as error:
         raise UsageError(f"config.json of {config.model} is malformed: {error}") from error
 
 
 def _convert(config: Config, family: str, source: dict[str, Any]) -> ModelSpec:
-    stored = source.get("quantization_config")
-    if stored and not _is_plain_fp8(stored):
-        raise UsageError(
-            f"model {config.model} is quantized in a way that is not supported; "
-            "FP8 with per-tensor or per-channel scales is"
-        )
+    stored = stored_fp8(config.model, model_folder(config.model), source)
     if source.get("hidden_act", "silu") != "silu":
         raise UsageError(f"activation {source['hidden_act']} is not supported; silu is")
     rope = source.get("rope_scaling") or source.get("rope_parameters") or {}
     scaling = rope_scaling(rope, source["max_position_embeddings"])
 
     context, notes = _context(config, family, source, scaling)
+    fp8 = stored == "wholly" or config.quantization == "fp8"
+    if stored == "partly" and not fp8:
+        notes += (
+            "the checkpoint asks for FP8 only in its weights or in some layers, so it is widened "
+            "to --dtype; --quantization fp8 runs every layer in FP8, in half the memory or less",
+        )
     heads = source["num_attention_heads"]
     attention_bias = family in ("LlamaForCausalLM", "Qwen3ForCausalLM") and bool(
         source.get("attention_bias")
@@ -96,18 +98,8 @@ def _convert(config: Config, family: str, source: dict[str, Any]) -> ModelSpec:
         mlp_bias=family == "LlamaForCausalLM" and bool(source.get("mlp_bias")),
         qk_norm=family == "Qwen3ForCausalLM",
         dtype=source.get("dtype") or source.get("torch_dtype") or "float32",
-        fp8=bool(stored) or config.quantization == "fp8",
+        fp8=fp8,
         notes=notes,
-    )
-
-
-def _is_plain_fp8(stored: dict[str, Any]) -> bool:
-    if stored.get("quant_method") == "compressed-tensors":
-        schemes = [group["weights"] for group in stored["config_groups"].values()]
-        kinds = {(each["type"], each["num_bits"], each["strategy"]) for each in schemes}
-        return kinds <= {("float", 8, "tensor"), ("float", 8, "channel")}
-    return stored.get("quant_method") in ("fp8", "fbgemm_fp8") and not stored.get(
-        "weight_block_size"
     )
 
 

@@ -60,24 +60,96 @@ def test_weights_and_activations_are_rounded_as_they_should_be(tmp_path):
     assert typical(errors(generations, model)) > 1e-2
 
 
-@pytest.mark.parametrize("strategy", ["channel", "tensor"])
-def test_a_checkpoint_in_fp8_loads_as_it_is(tmp_path, strategy):
-    model, dim = (
-        save_model(tmp_path / "model", **SHAPE),
-        {"channel": -1, "tensor": (0, 1)}[strategy],
-    )
-    copy = rounded_copy(model, tmp_path / "copy", dim)
-    tensors = load_file(copy / "model.safetensors")
-    for name in [name for name in tensors if name.endswith("proj.weight")]:
+def compressed(strategy="channel", targets=("Linear",), activations=True, **more):
+    eight = {"type": "float", "num_bits": 8}
+    group = {"weights": eight | {"strategy": strategy}, "targets": targets}
+    group["input_activations"] = eight if activations else None
+    scheme = {"quant_method": "compressed-tensors", "config_groups": {"0": group}}
+    return scheme | {"ignore": ["lm_head"]} | more
+
+
+def store_in_fp8(model, scheme, dim=-1, only=""):
+    """Returns the weights that the checkpoint now stands for."""
+    tensors = load_file(model / "model.safetensors")
+    meant = dict(tensors)
+    for name in [name for name in tensors if name.endswith("proj.weight") and only in name]:
+        meant[name] = rounded(tensors[name], dim)
         tensors[name], scales = in_fp8(tensors[name], dim)
-        tensors[f"{name}_scale"] = scales if strategy == "channel" else scales.squeeze()
+        tensors[f"{name}_scale"] = scales if dim == -1 else scales.squeeze()
     save_file(tensors, model / "model.safetensors")
-    weights = {"type": "float", "num_bits": 8, "strategy": strategy}
-    scheme = {"quant_method": "compressed-tensors", "config_groups": {"0": {"weights": weights}}}
-    settings = json.loads((model / "config.json").read_text())
-    settings["quantization_config"] = scheme if strategy == "channel" else {"quant_method": "fp8"}
-    (model / "config.json").write_text(json.dumps(settings))
+    if "quantization" in scheme:
+        (model / "hf_quant_config.json").write_text(json.dumps(scheme))
+    else:
+        settings = json.loads((model / "config.json").read_text())
+        (model / "config.json").write_text(json.dumps(settings | {"quantization_config": scheme}))
+    return meant
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dim"),
+    [
+        (compressed(), -1),
+        ({"quant_method": "fp8"}, (0, 1)),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, -1),
+        ({"quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}, (0, 1)),
+    ],
+)
+def test_a_checkpoint_in_fp8_loads_as_it_is(tmp_path, scheme, dim):
+    model = save_model(tmp_path / "model", **SHAPE)
+    copy = rounded_copy(model, tmp_path / "copy", dim)
+    store_in_fp8(model, scheme, dim)
     assert typical(errors(Rig(model).run(ROWS), copy)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("scheme", "only"),
+    [
+        (compressed(activations=False), ""),
+        (compressed(ignore=["lm_head", "re:.*self_attn.*"]), "mlp"),
+        (compressed(targets=["re:.*mlp.*"]), "mlp"),
+        ({"quant_method": "fbgemm_fp8", "modules_to_not_convert": ["self_attn"]}, "mlp"),
+    ],
+)
+def test_what_a_checkpoint_leaves_unquantized_is_rounded_only_on_request(tmp_path, scheme, only):
+    model = save_model(tmp_path / "model", **SHAPE)
+    meant = shutil.copytree(model, tmp_path / "meant")
+    in_full = rounded_copy(model, tmp_path / "copy")
+    save_file(store_in_fp8(model, scheme, only=only), meant / "model.safetensors")
+    assert max(errors(Rig(model).run(ROWS), meant)) < 1e-3
+    assert "--quantization fp8" in load_spec(Config(model=str(model))).notes[0]
+    assert typical(errors(Rig(model, quantization="fp8").run(ROWS), in_full)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("scheme", "cause"),
+    [
+        (compressed("group"), "float8 weights and a scale per group"),
+        (compressed(transform_config={"config_groups": {"u": {}}}), "transforms"),
+        ({"quantization": {"quant_algo": "NVFP4"}}, "quantized with NVFP4"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, "quantized with FP8_PB_WO"),
+        ("fp8", "malformed"),
+    ],
+)
+def test_another_scheme_is_refused_by_its_name(tmp_path, scheme, cause):
+    store_in_fp8(save_model(tmp_path, **SHAPE), scheme)
+    with pytest.raises(UsageError, match=cause):
+        load_spec(Config(model=str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("weight", lambda x: x.to(torch.float8_e5m2), "is stored as torch.float8_e5m2"),
+        ("weight", lambda x: x.view(torch.int8), "is stored as torch.int8"),
+        ("weight_scale", lambda x: x.view(48, 2), r"has the shape \(48, 2\).* 96 output"),
+    ],
+)
+def test_a_tensor_that_does_not_fit_the_scheme_is_named(tmp_path, name, change, cause):
+    store_in_fp8(save_model(tmp_path, **SHAPE), compressed())
+    tensors, name = load_file(tmp_path / "model.safetensors"), f"model.layers.1.mlp.up_proj.{name}"
+    save_file(tensors | {name: change(tensors[name])}, tmp_path / "model.safetensors")
+    with pytest.raises(UsageError, match=f"{name} of .* {cause}"):
+        Rig(tmp_path)
 
 
 def test_fp8_kv_moves_a_byte_for_each_value_and_stays_near(tiny_model):
