@@ -112,8 +112,6 @@ class Cluster:
         else:
             self._host_services()
         self._wait_until_ready()
-        for note in sorted({note for worker in self.progress.workers() for note in worker.notes}):
-            log.info("note: %s", note)
         self._threads["supervisor"] = self._pool.submit(self._tend)
 
     def check(self) -> None:

@@ -1,5 +1,7 @@
 """What is settled before any process starts: the groups, refusals, and fetching weights once."""
 
+import logging
+
 from msgspec.structs import replace
 
 from protocol.config import Config, Placement
@@ -15,6 +17,8 @@ from splitbatch._launch.devices import find_devices
 from splitbatch._launch.on_ray import reservations
 from splitbatch._launch.on_ray import settings as ray_settings
 from splitbatch._launch.placement import plan
+
+log = logging.getLogger(__name__)
 
 
 def plan_cluster(config: Config) -> tuple[Config, list[Placement]]:
@@ -51,6 +55,8 @@ def check_model(config: Config, placements: list[Placement]) -> None:
     load_patterns(config, spec)
     for placement in placements:
         rank_heads(spec.heads, spec.kv_heads, placement.tp, 0)
+    for note in spec.notes:  # now, since one can explain why the model then does not fit
+        log.info("note: %s", note)
 
 
 def fetch_weights(config: Config) -> None:

@@ -17,6 +17,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.cluster import completions, read_rows, texts, wait_for
+from tests.tiny_models import save_model
 
 # Holds the step loop for as long as a file named "gate" exists, once it has taken some steps.
 GATE = """
@@ -53,6 +54,14 @@ def test_prefixes_that_together_exceed_the_pool_are_each_computed_about_once(san
     least = len({tuple(prompt[:end]) for prompt in prompts for end in range(1, 421)})
     totals = report(sandbox)
     assert least <= totals["prompt_tokens"] - totals["cached_tokens"] <= 1.1 * least
+
+
+def test_a_note_on_the_model_is_shown_once_even_if_the_start_then_fails(sandbox, run, tmp_path):
+    model = save_model(tmp_path / "windowed", family="Mistral", sliding_window=256)
+    sandbox.write_rows("in.jsonl", [{"prompt": [3, 4], "max_tokens": 1}])
+    said = sandbox.run(*run, "--model", model, "--kv-cache-tokens", 10**12, status=None).stderr
+    assert "does not fit" in said
+    assert said.count("note: the context is capped") == 1
 
 
 @pytest.mark.parametrize("limit", [{"OMP_THREAD_LIMIT": "1"}, {"OMP_DYNAMIC": "true"}], ids=str)
