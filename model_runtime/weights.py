@@ -133,6 +133,8 @@ def _checkpoint(config: Config) -> Callable[[Piece], Stored]:
                 f"the only type narrower than 16 bits that is supported is {FP8}"
             )
         name, rows = f"{piece.name}_scale", piece.shape[0]
+        if f"{name}_inv" in files:  # transformers' name for the same factor
+            name += "_inv"
         scales = holder(name).get_tensor(name)
         if scales.numel() != 1 and scales.shape not in ((rows,), (rows, 1)):
             raise UsageError(

@@ -68,36 +68,42 @@ def compressed(strategy="channel", targets=("Linear",), activations=True, **more
     return scheme | {"ignore": ["lm_head"]} | more
 
 
-def store_in_fp8(model, scheme, dim=-1, only=""):
+def declare(model, scheme, key="quantization_config"):
+    if "quantization" in scheme:
+        (model / "hf_quant_config.json").write_text(json.dumps(scheme))
+    else:
+        settings = json.loads((model / "config.json").read_text())
+        (model / "config.json").write_text(json.dumps(settings | {key: scheme}))
+    return Config(model=str(model))
+
+
+def store_in_fp8(model, scheme, dim=-1, only="", suffix="scale"):
     """Returns the weights that the checkpoint now stands for."""
     tensors = load_file(model / "model.safetensors")
     meant = dict(tensors)
     for name in [name for name in tensors if name.endswith("proj.weight") and only in name]:
         meant[name] = rounded(tensors[name], dim)
         tensors[name], scales = in_fp8(tensors[name], dim)
-        tensors[f"{name}_scale"] = scales if dim == -1 else scales.squeeze()
+        tensors[f"{name}_{suffix}"] = scales if dim == -1 else scales.squeeze()
     save_file(tensors, model / "model.safetensors")
-    if "quantization" in scheme:
-        (model / "hf_quant_config.json").write_text(json.dumps(scheme))
-    else:
-        settings = json.loads((model / "config.json").read_text())
-        (model / "config.json").write_text(json.dumps(settings | {"quantization_config": scheme}))
+    declare(model, scheme)
     return meant
 
 
 @pytest.mark.parametrize(
-    ("scheme", "dim"),
+    ("scheme", "dim", "suffix"),
     [
-        (compressed(), -1),
-        ({"quant_method": "fp8"}, (0, 1)),
-        ({"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, -1),
-        ({"quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}, (0, 1)),
+        (compressed(), -1, "scale"),
+        ({"quant_method": "fp8"}, (0, 1), "scale"),
+        ({"quant_method": "fp8", "weight_block_size": None}, (0, 1), "scale_inv"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, -1, "scale"),
+        ({"quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}, (0, 1), "scale"),
     ],
 )
-def test_a_checkpoint_in_fp8_loads_as_it_is(tmp_path, scheme, dim):
+def test_a_checkpoint_in_fp8_loads_as_it_is(tmp_path, scheme, dim, suffix):
     model = save_model(tmp_path / "model", **SHAPE)
     copy = rounded_copy(model, tmp_path / "copy", dim)
-    store_in_fp8(model, scheme, dim)
+    store_in_fp8(model, scheme, dim, suffix=suffix)
     assert typical(errors(Rig(model).run(ROWS), copy)) < 1e-4
 
 
@@ -121,13 +127,36 @@ def test_what_a_checkpoint_leaves_unquantized_is_rounded_only_on_request(tmp_pat
 
 
 @pytest.mark.parametrize(
+    ("scheme", "extent"),
+    [
+        (compressed(ignore=["re:.*mlp.gate$", "mlp.gate", "model.layers.10"]), "wholly"),
+        (compressed(targets=["re:.*_proj$"]), "wholly"),
+        (compressed(sparsity_config={"format": "dense"}), "wholly"),
+        (compressed(ignore=["model.layers.1.mlp.down_proj"]), "partly"),
+        ({"quantization": {"quant_algo": "FP8", "exclude_modules": ["*.0.mlp*"]}}, "partly"),
+        ({"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}, "no"),
+        (compressed(config_groups={}), "no"),
+        (compressed(config_groups={"0": {"weights": None, "targets": ["Linear"]}}), "no"),
+        ({"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8}}, "no"),
+    ],
+)
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+def test_a_scheme_is_judged_by_the_layers_that_it_names(tmp_path, scheme, extent, key):
+    spec = load_spec(declare(save_model(tmp_path, **SHAPE), scheme, key))
+    assert (spec.fp8, bool(spec.notes)) == (extent == "wholly", extent == "partly")
+
+
+@pytest.mark.parametrize(
     ("scheme", "cause"),
     [
         (compressed("group"), "float8 weights and a scale per group"),
         (compressed(transform_config={"config_groups": {"u": {}}}), "transforms"),
         ({"quantization": {"quant_algo": "NVFP4"}}, "quantized with NVFP4"),
         ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, "quantized with FP8_PB_WO"),
-        ("fp8", "malformed"),
+        (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "format sparse-24-bitmask"),
+        ("fp8", "in config.json .* malformed"),
+        (compressed(ignore=["re:("]), "in config.json .* malformed"),
+        ({"quantization": None}, "in hf_quant_config.json .* malformed"),
     ],
 )
 def test_another_scheme_is_refused_by_its_name(tmp_path, scheme, cause):
