@@ -1,6 +1,5 @@
 """A cluster: Redis, the coordinator and the API on this machine, and the worker groups."""
 
-import logging
 import os
 import socket
 import tempfile
@@ -34,8 +33,6 @@ from splitbatch._launch.supervisor import LaunchError, Supervisor
 _SOCKET_PARENT_BYTES = 60  # with our own names, within the 103 that every Unix allows a socket
 _TEND_SECONDS = 0.1
 _STOP_SECONDS = 10.0
-
-log = logging.getLogger(__name__)
 
 
 @contextmanager
