@@ -32,6 +32,8 @@ def stored_fp8(model: str, folder: Path, source: dict[str, Any]) -> StoredFp8:
             return "no"
     try:
         scheme = scheme.get("quantization", scheme)
+        if _implies_compressed_tensors(scheme, source):
+            scheme = scheme | {"quant_method": "compressed-tensors"}
         if unsupported := _unsupported(scheme):
             raise UsageError(
                 f"model {model} is quantized with {unsupported}, which is not supported; "
@@ -42,6 +44,15 @@ def stored_fp8(model: str, folder: Path, source: dict[str, Any]) -> StoredFp8:
         raise UsageError(f"the quantization in {file} of {model} lacks {error}") from error
     except (AttributeError, TypeError, re.error) as error:
         raise UsageError(f"the quantization in {file} of {model} is malformed: {error}") from error
+
+
+def _implies_compressed_tensors(scheme: dict[str, Any], source: dict[str, Any]) -> bool:
+    """Two writers use that layout without saying so, when they quantise no weights."""
+    if "quant_algo" in scheme:
+        return False
+    if "quant_method" in scheme:
+        return bool(scheme["quant_method"] == "modelopt")  # it leaves out a null `quant_algo`
+    return scheme is source.get("compression_config")  # a model that is only sparse
 
 
 def _unsupported(scheme: dict[str, Any]) -> str | None:

@@ -138,6 +138,8 @@ def test_what_a_checkpoint_leaves_unquantized_is_rounded_only_on_request(tmp_pat
         (compressed(config_groups={}), "no"),
         (compressed(config_groups={"0": {"weights": None, "targets": ["Linear"]}}), "no"),
         ({"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8}}, "no"),
+        ({"quant_method": "modelopt", "ignore": [], "kv_cache_scheme": {"num_bits": 8}}, "no"),
+        (compressed(quant_method="modelopt"), "wholly"),
     ],
 )
 @pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
@@ -146,9 +148,21 @@ def test_a_scheme_is_judged_by_the_layers_that_it_names(tmp_path, scheme, extent
     assert (spec.fp8, bool(spec.notes)) == (extent == "wholly", extent == "partly")
 
 
+def test_a_compression_config_need_not_name_its_method(tmp_path):
+    model = save_model(tmp_path, **SHAPE)
+    for scheme in {"sparsity_config": {"format": "dense"}}, {"rank": 8}:
+        spec = load_spec(declare(model, scheme, "compression_config"))
+        assert (spec.fp8, spec.notes) == (False, ())
+    packed = {"sparsity_config": {"format": "sparse-bitmask"}}
+    with pytest.raises(UsageError, match="format sparse-bitmask"):
+        load_spec(declare(model, packed, "compression_config"))
+
+
 @pytest.mark.parametrize(
     ("scheme", "cause"),
     [
+        (compressed("group", quant_method="modelopt"), "a scale per group"),
+        ({"load_in_4bit": True}, "an unnamed method"),
         (compressed("group"), "float8 weights and a scale per group"),
         (compressed(transform_config={"config_groups": {"u": {}}}), "transforms"),
         ({"quantization": {"quant_algo": "NVFP4"}}, "quantized with NVFP4"),
