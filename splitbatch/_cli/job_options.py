@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import msgspec
 import typer
+from msgspec.structs import replace
 
 from protocol.errors import UsageError
 from splitbatch._cli.options import Command
@@ -69,7 +70,10 @@ def _job_options(
         msgspec.json.encode(options)
     except UnicodeEncodeError:
         raise UsageError("an option holds bytes that are not text in this locale") from None
-    return options
+    named = [x[1:] for x in (template, system, choices) if x and x.startswith("@")]
+    if schema and not _is_inline(schema):
+        named.append(schema.removeprefix("@"))
+    return replace(options, files=tuple(map(os.path.expanduser, named)))
 
 
 def bundle(argument: str, make: Callable[..., object]) -> Callable[[Command], Command]:
@@ -116,8 +120,12 @@ def _json(text: str, what: str, **hooks: Any) -> Any:
         raise UsageError(f"{what} is not valid JSON: {error}") from None
 
 
+def _is_inline(schema: str) -> bool:
+    return schema.lstrip().startswith("{")
+
+
 def _schema(value: str) -> dict[str, Any]:
-    text = value if value.lstrip().startswith("{") else _read(value.removeprefix("@"))
+    text = value if _is_inline(value) else _read(value.removeprefix("@"))
     if not isinstance(schema := _json(text, "--schema"), dict):
         raise UsageError("--schema must hold a JSON object")
     return schema

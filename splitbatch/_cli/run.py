@@ -51,7 +51,7 @@ def run_job(
     try:
         with open_source(config, location, options) as source:
             names = ["/dev/stdin"] if location == "-" else [file.name for file in source.files]
-            _refuse_to_replace(names, output, report_output)
+            _refuse_to_replace(names, options, output, report_output)
             if output.identity != "-" and would_find(location, out):
                 raise UsageError(f"cannot write {out}: the next run would read it as input")
             part = selection.of(source)
@@ -93,12 +93,13 @@ def run_job(
 
 
 def _refuse_to_replace(
-    inputs: list[str], output: Output | RemoteOutput, report: Output | None
+    inputs: list[str], options: JobOptions, output: Output | RemoteOutput, report: Output | None
 ) -> None:
-    for name in inputs:
-        output.refuse_to_replace(name, "the input")
+    read = dict.fromkeys(options.files, "read by an option") | dict.fromkeys(inputs, "the input")
+    for name, what in read.items():
+        output.refuse_to_replace(name, what)
         if report:
-            report.refuse_to_replace(name, "the input")
+            report.refuse_to_replace(name, what)
     if report:
         report.refuse_to_replace(output.name, "the output")
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
+from msgspec.structs import replace
 
 from protocol.errors import UsageError
 from splitbatch._cli.job_options import bundle
@@ -59,7 +60,7 @@ def _digest(source: "Input") -> str:
     from jobs.store.files import sha256_of
 
     contents = [sha256_of(file.path) for file in source.files]
-    return sha256(ascii([contents, source.options]).encode()).hexdigest()[:8]
+    return sha256(ascii([contents, replace(source.options, files=())]).encode()).hexdigest()[:8]
 
 
 def _selection(

@@ -26,3 +26,4 @@ class JobOptions(msgspec.Struct, frozen=True, kw_only=True):
     fields: Mapping[str, Any] = {}  # for every row that does not give them
     id_column: str | None = None
     layout: Layout = Layout()
+    files: tuple[str, ...] = ()  # those that the options were read from

@@ -116,6 +116,18 @@ def test_the_files_of_a_folder_or_a_glob_are_one_table(tmp_path, run, source):
     assert "data/4.csv has the columns 'id', 'words'" in run(source, "o.csv", *ASK, status=2)
 
 
+@pytest.mark.parametrize(
+    "option",
+    ["--template=@own", "--system=@own", "--choices=@own", "--schema=own", "--schema=@own"],
+)
+def test_no_output_replaces_a_file_that_an_option_reads(tmp_path, run, option):
+    (tmp_path / "in.csv").write_text("text\na")
+    (tmp_path / "own").write_text("{\n}")
+    for out, *report in (["./own"], ["o.csv", "--report", "own"]):
+        assert "it is read by an option" in run("in.csv", out, *ASK, option, *report, status=2)
+    assert (tmp_path / "own").read_text() == "{\n}"
+
+
 def test_results_never_replace_the_jobs_own_table(tmp_path, run, commands):
     (tmp_path / "in.csv").write_text("text\na")
     run("in.csv", "o.csv", *ASK)
