@@ -85,7 +85,7 @@ def text_chunks(path: Path, max_bytes: int) -> Iterator[bytes]:
             "CSV, TSV, Parquet or xlsx table that the `splitbatch` command reads with --template"
         )
     chunks = chain([first], chunks)
-    if encoding := wide_encoding(first):
+    if encoding := _wide_encoding(first):
         chunks = _transcoded(chunks, encoding)
     after_cr = False
     for chunk in filter(None, chunks):
@@ -100,7 +100,7 @@ def other_format(start: bytes) -> str | None:
     return next((name for magic, name in _OTHER_FORMATS.items() if start.startswith(magic)), None)
 
 
-def wide_encoding(start: bytes) -> str | None:
+def _wide_encoding(start: bytes) -> str | None:
     """By the byte order mark, or else by the zeros around the first characters, which are ASCII."""
     for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
         width = len("a".encode(encoding))

@@ -11,7 +11,7 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jobs.input.decoding import open_unpacked, other_format, wide_encoding
+from jobs.input.decoding import open_unpacked, other_format
 from protocol.errors import UsageError
 from splitbatch._tables.cells import BATCH_BYTES, BATCH_ROWS, FAULT, as_text, fault, python_cells
 from splitbatch._tables.columns import listed, loose
@@ -121,8 +121,7 @@ def _lines(file: File, encoding: str | None) -> Iterator[str]:
         raise UsageError(
             f"{file.name} is {kind}; a table must be CSV, TSV, Parquet or xlsx, and be named so"
         )
-    encoding = encoding or wide_encoding(start) or "utf-8"
-    number = 0
+    encoding, number = encoding or "utf-8", 0
     try:
         with io.TextIOWrapper(open_unpacked(file.path), encoding, newline="") as text:
             while line := text.readline(MAX_CHARACTERS):
@@ -131,16 +130,23 @@ def _lines(file: File, encoding: str | None) -> Iterator[str]:
                     raise UsageError(
                         f"{file.name}: line {number} is past {MAX_CHARACTERS >> 20} MiB"
                     )
+                if number == 1 and "\0" in line:  # no header has one, though it decodes
+                    raise _not_text(file, encoding, line[:30])
                 yield line if number > 1 else line.removeprefix("\ufeff")
     except LookupError:
         raise UsageError(f"--encoding {encoding} is unknown; try cp1252 or utf-16") from None
     except UnicodeError as error:
         at = getattr(error, "start", 0)
         near = getattr(error, "object", b"")[max(at - 20, 0) : at + 10]
-        raise UsageError(
-            f"{file.name} is not {encoding} text, near {near!r}; name its encoding, as in "
-            "--encoding cp1252, which is that of Excel on Western Windows"
-        ) from None
+        raise _not_text(file, encoding, near) from None
+
+
+def _not_text(file: File, encoding: str, near: str | bytes) -> UsageError:
+    return UsageError(
+        f"{file.name} is not {encoding} text, near {near!r}; name its encoding, as in --encoding "
+        "cp1252, which is that of Excel's CSV on Western Windows, or --encoding utf-16 for its "
+        '"Unicode text"'
+    )
 
 
 def find_header(file: File, layout: Layout, names: Sequence[str]) -> str | None:

@@ -42,7 +42,6 @@ FORMS = {
     "bom.csv": as_csv(quoting=1).encode("utf-8-sig"),
     "semicolons.csv": as_csv(delimiter=";"),
     "tabs.csv": as_csv(delimiter="\t"),
-    "unicode-text.txt": as_csv(delimiter="\t").encode("utf-16"),
     "spaced.csv": SPACED,
     "gaps.csv": as_csv(GAPS),
     "trailing.csv": as_csv([HEADER, *([*row, ""] for row in ROWS)]),
@@ -94,6 +93,16 @@ def test_the_option_that_a_refusal_names_settles_the_file(opened, name):
         for flag, value in zip(words[::2], words[1::2], strict=True)
     }
     assert prompts(opened(name, AMBIGUOUS[name], EVERY_CELL, **options)) == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("given", [None, "cp1252"])
+def test_a_wide_encoding_is_refused_until_it_is_named(opened, encoding, given):
+    for text in ("text\r\nonly ASCII", as_csv(delimiter="\t")):
+        with pytest.raises(UsageError, match="--encoding utf-16"):
+            opened("unicode.txt", text.encode(encoding), encoding=given).requests()
+    named = opened("unicode.txt", text.encode(encoding), EVERY_CELL, encoding=encoding)
+    assert prompts(named) == EXPECTED
 
 
 def test_quotes_that_are_only_characters_are_never_dropped_or_run_on(opened):
