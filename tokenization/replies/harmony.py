@@ -5,6 +5,7 @@
 <|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a": 1}<|call|>
 """
 
+import json
 import re
 from typing import Any
 
@@ -79,13 +80,12 @@ class Harmony(ReplyFormat):
         return f"{start} ({thought})? ({super().start_rule(lark, final, calls)})"
 
     def adapt(self, chat: Chat, template: str) -> Chat:
-        """The template prints only a first system message and each message's first call, and it
-        fails on a function without a description."""
+        """The template prints only a first system message and each message's first call."""
         instructions = [each["content"] for each in chat.messages if each["role"] == "system"]
         messages = [_with_thinking(each) for each in chat.messages if each["role"] != "system"]
         if instructions:
             messages.insert(0, {"role": "system", "content": "\n\n".join(instructions)})
-        tools = chat.tools and [_described(tool) for tool in chat.tools]
+        tools = chat.tools and [_printable(tool) for tool in chat.tools]
         return replace(chat, messages=one_call_per_message(messages), tools=tools)
 
     def _chat_reader(self, request: Request, prompt_ids: list[int]) -> Reader:
@@ -107,9 +107,21 @@ def _with_thinking(message: Message) -> Message:
     return message | {"thinking": said, "content": None}
 
 
-def _described(tool: dict[str, Any]) -> dict[str, Any]:
-    description = tool["function"].get("description") or ""
-    return tool | {"function": tool["function"] | {"description": description}}
+def _printable(tool: dict[str, Any]) -> dict[str, Any]:
+    """The template adds a function's description, and some defaults, to text as they are."""
+    function = tool["function"] | {"description": tool["function"].get("description") or ""}
+    match function:
+        case {"parameters": {"properties": dict(properties)} as schema}:
+            printable = {name: _with_printable_default(each) for name, each in properties.items()}
+            function["parameters"] = schema | {"properties": printable}
+    return tool | {"function": function}
+
+
+def _with_printable_default(schema: Any) -> Any:
+    is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+    if not is_choice or isinstance(default := schema.get("default", ""), str):
+        return schema
+    return schema | {"default": json.dumps(default, ensure_ascii=False)}
 
 
 class _Messages(Reader):

@@ -10,7 +10,10 @@ from tests.tokenization import styles
 
 HARMONY = """<|start|>system<|message|>Reasoning: {{ reasoning_effort or 'medium' }}
 {%- if messages[0].role == 'system' %} {{ messages[0].content }}{% endif %}
-{%- for tool in tools or [] %}{{ ' // ' + tool.function.description }}{% endfor %}<|end|>
+{%- for tool in tools or [] %}{{ ' // ' + tool.function.description }}
+{%- for p in ((tool.function.parameters or {}).properties or {}).values() if p.default is defined %}
+{{- ' default: ' + (p.default if p.enum or p.oneOf else p.default | tojson) }}
+{%- endfor %}{% endfor %}<|end|>
 {%- for m in messages if m.role != 'system' %}<|start|>{{ m.role }}
 {%- if 'tool_calls' in m %}
 {%- if m.content and m.thinking %}{{ raise_exception('both content and thinking') }}{% endif %}

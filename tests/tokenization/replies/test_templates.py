@@ -120,3 +120,13 @@ def test_harmony_gets_the_effort_all_instructions_and_the_thought_behind_a_call(
     text = render(models["harmony"], messages=messages, tools=TOOLS, reasoning_effort="high")
     assert "Reasoning: high Be brief.\n\nBe kind." in text
     assert "<|channel|>analysis<|message|>Hm.\n\nWait.<|end|>" in text
+
+
+def test_harmony_shows_a_default_of_any_type(models):
+    choices = {"enum": [1, 2]}, {"oneOf": [{"type": "null"}]}, {"enum": ["a"]}, {"type": "integer"}
+    properties = {
+        name: choice | {"default": default}
+        for name, choice, default in zip("abcd", choices, (2, None, "a", 3), strict=True)
+    }
+    text = render(models["harmony"], messages=[USER], tools=[tool("f", **properties)])
+    assert "default: 2 default: null default: a default: 3" in text
