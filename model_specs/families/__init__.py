@@ -24,6 +24,7 @@ FAMILIES: dict[str, type[Family]] = {
     "granite": Granite,
     "granitemoe": GraniteMoe,
     "llama": Llama,
+    "ministral": Mistral,
     "mistral": Mistral,
     "mixtral": Mixtral,
     "qwen2": Qwen2,

@@ -30,6 +30,8 @@ YARN = {
 }
 FAMILIES = tiny_models.FAMILIES | {
     "llama": tiny_models.FAMILIES["llama"] | {"shard_size": "100KB"},
+    "mistral, with layer_types": tiny_models.FAMILIES["mistral, sliding"]
+    | {"layer_types": [tiny_models.FULL, tiny_models.SLIDING]},
     "llama3": {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True},
     "linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
     "yarn": {"family": "Qwen2", "rope_parameters": YARN},
