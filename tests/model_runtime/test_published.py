@@ -118,6 +118,17 @@ UNUSED = {
 }
 
 
+def gpt_oss_index(layers):
+    """The names in gpt-oss-20b's model.safetensors.index.json, whose 24 layers are all alike."""
+    linear = [*(f"self_attn.{x}_proj" for x in "qkvo"), "mlp.router"]
+    experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    names = ["input_layernorm.weight", "post_attention_layernorm.weight", "self_attn.sinks"]
+    names += [f"{name}.{kind}" for name in linear for kind in ("weight", "bias")]
+    names += [f"{name}_{kind}" for name in experts for kind in ("blocks", "scales", "bias")]
+    around = {"model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"}
+    return around | {f"model.layers.{n}.{name}" for n in range(layers) for name in names}
+
+
 def spec_of(folder, config, **settings):
     (folder / "config.json").write_text(json.dumps(config))
     return load_spec(Config(model=str(folder), **settings))
@@ -158,6 +169,8 @@ def test_every_tensor_of_gpt_oss_20b(tmp_path):
         f"model.layers.{n}.{x}" for n, names in enumerate(spec.four_bit.matrices) for x in names
     }
     assert packed == {name for name in tensors if name.endswith("_proj")}
+    stored = {name + kind for name in packed for kind in ("_blocks", "_scales")}
+    assert tensors.keys() - packed | stored == gpt_oss_index(24)
     sizes = (math.prod(shape) * (17 / 32 if x in packed else 2) for x, shape in tensors.items())
     assert sum(sizes) == 13_761_264_768
     assert weight_bytes(spec, 1, 2) == pytest.approx(13_761_264_768, rel=0.06)

@@ -29,6 +29,7 @@ from tests.model_runtime.four_bit import writers
 from tests.model_runtime.four_bit.writers import AWQ, FORMATS, GPTQ, quantize_model
 from tests.model_runtime.test_experts import matrix_bytes, ranks
 from tests.model_runtime.test_fp8 import PROMPTS, ROWS, compressed, declare, errors, in_fp8
+from tests.model_runtime.test_published import gpt_oss_index
 from tests.stages.rig import Rig, request
 from tests.stages.test_tensor_parallel import worst_error_of_each_pair
 from tests.tiny_models import FAMILIES, QWEN3_MOE, save_model, with_config
@@ -186,6 +187,7 @@ def gpt_oss(tmp_path_factory):
 
 def test_gpt_oss_in_mxfp4(gpt_oss):
     model, meant = gpt_oss
+    assert load_file(model / "model.safetensors").keys() == gpt_oss_index(2)
     assert worst_error(model, meant) < 1e-4
     x, theirs = torch.randn(9, 64), oracle.reference(meant, torch.float32).model.layers[0].mlp
     models = list(ranks(model, 4))  # whose shares start inside blocks
