@@ -36,7 +36,7 @@ def load_spec(config: Config, *, sparse_search: bool = False) -> ModelSpec:
     if sparse_search or config.sparse_patterns is not None:
         context, context_notes = _sparse_context(model, family, layers, context)
     layers = tuple(_within(context, layer) for layer in layers)
-    adapted = read_lora(files.adapter.folder).patterns if files.adapter else []
+    adapted = read_lora(files).patterns if files.adapter else []
     stored = stored_format(model, files.base.folder, source, layers, adapted)
     if stored.four_bit and family.hidden_size % ALIGNMENT:
         raise UsageError(
@@ -67,7 +67,7 @@ def _adapter_notes(config: Config, files: ModelFiles) -> tuple[str, ...]:
     """Also refuses an adapter that cannot be merged, before any weights are fetched."""
     if files.adapter is None:
         return ()
-    read_lora(files.adapter.folder)
+    read_lora(files)
     base = "the weights beside it" if files.base == files.adapter else files.base.name
     return () if config.adapter else (f"the adapter in {config.model} is merged into {base}",)
 

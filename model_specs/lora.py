@@ -1,7 +1,6 @@
 """A LoRA adapter as PEFT saves it: its settings, and the names of its tensors."""
 
 import re
-from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -26,7 +25,7 @@ _NOT_MERGED = {
     "use_qalora": "pools its inputs",
 }
 # The others, such as PiSSA, OLoRA and LoftQ, also change the base, and do not save that change.
-_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class Lora(msgspec.Struct, frozen=True, kw_only=True):
@@ -65,11 +64,13 @@ def _for_module(patterns: dict[str, Any], module: str, default: Any) -> Any:
     return next(matches, default)
 
 
-def read_lora(folder: Path) -> Lora:
+def read_lora(files: ModelFiles) -> Lora:
     """Refuses an adapter that cannot be merged."""
+    assert files.adapter
+    folder = files.adapter.folder
     path = folder / ADAPTER_CONFIG
     source = {key: value for key, value in read_json(path).items() if value is not None}
-    if cause := _not_merged(source):
+    if cause := _not_merged(source, read_json(files.base.folder / CONFIG).get("model_type")):
         raise UsageError(
             f"the adapter in {folder} cannot be merged at load, as it {cause}; "
             "if PEFT's merge_and_unload() can merge it, save that model and run it"
@@ -83,7 +84,7 @@ def read_lora(folder: Path) -> Lora:
     return lora
 
 
-def _not_merged(source: dict[str, Any]) -> str | None:
+def _not_merged(source: dict[str, Any], family: object) -> str | None:
     if (kind := source.get("peft_type")) != "LORA":
         return f"has the peft_type {kind}, and not LORA"
     if (task := source.get("task_type", "CAUSAL_LM")) != "CAUSAL_LM":
@@ -91,7 +92,9 @@ def _not_merged(source: dict[str, Any]) -> str | None:
     if (start := source.get("init_lora_weights")) not in _PLAIN_STARTS:
         return f"belongs to a base that init_lora_weights {start} has changed"
     version = [int(part) for part in re.findall(r"\d{1,9}", str(source.get("peft_version")))]
-    if source.get("target_parameters") and version < [0, 20]:
+    # Before 0.19, PEFT took all stacked matrices for [experts, inputs, outputs], as gpt-oss's are.
+    upright = version >= [0, 20] or (family == "gpt_oss" and version < [0, 19])
+    if source.get("target_parameters") and not upright:
         return "has target_parameters from before PEFT 0.20, which may lie either way round"
     return next((f"{does} ({key})" for key, does in _NOT_MERGED.items() if source.get(key)), None)
 

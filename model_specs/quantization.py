@@ -46,10 +46,11 @@ def stored_format(
             raise Unsupported(unsupported)
         return _extent(scheme, list(_modules(layers)))
     except Unsupported as error:
+        remedy = ". Pass a 16-bit copy of it as --model, and the adapter as --adapter"  # QLoRA
         raise UsageError(
             f"model {model} is quantized with {error}, which is not supported; FP8 with scales per "
             f"tensor, per channel or per block of {BLOCK} x {BLOCK} is, and so are 4-bit weights "
-            "in AWQ, GPTQ, compressed-tensors, MXFP4 and NVFP4"
+            f"in AWQ, GPTQ, compressed-tensors, MXFP4 and NVFP4{remedy * bool(adapted)}"
         ) from None
     except KeyError as error:
         raise UsageError(f"the quantization in {file} of {model} lacks {error}") from error

@@ -22,7 +22,7 @@ class Adapter:
     ) -> None:
         assert files.adapter
         self._name, self._base = files.adapter.name, base
-        self._lora = read_lora(files.adapter.folder)
+        self._lora = read_lora(files)
         self._files = TensorFiles(files.adapter_weights(), device)
         # Older PEFT kept a saved module's untrained original too.
         shapes = {name: self._files.shape(name) for name in self._files.tensors}

@@ -16,14 +16,17 @@ from model_specs.load import load_spec
 from protocol.config import Config
 from protocol.errors import UsageError
 from tests.stages.rig import Rig, random_ids, request
-from tests.tiny_models import FAMILIES, save_model
+from tests.tiny_models import FAMILIES, save_model, with_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 PROMPT = random_ids(24)
 VOCABULARY = ["embed_tokens", "lm_head"]
+STACKED = ["experts.gate_up_proj", "experts.down_proj"]
 ADAPTERS = {
     "plain": {},
+    "MiCA": {"init_lora_weights": "mica"},
+    "NoRA": {"init_lora_weights": "nora"},
     "rsLoRA": {"use_rslora": True, "target_modules": "all-linear"},
     "ranks by module": {
         "rank_pattern": {"v_proj": 2, r"layers\.1\.self_attn\.q_proj": 7},
@@ -83,6 +86,8 @@ def test_a_merged_adapter_matches_peft(base, tmp_path, kind):
         ("qwen3_moe", {}, {"target_modules": "all-linear"}),
         ("mixtral", {}, {"target_modules": ["w1", "w2", "w3", "gate"], "use_rslora": True}),
         ("mixtral", {"as_published": False}, {"target_parameters": ["experts.down_proj"]}),
+        ("gpt_oss", {"intermediate_size": 64}, {"target_parameters": STACKED}),
+        ("gemma4 mixture", {}, {"target_parameters": STACKED}),
         (
             "granitemoe",
             {"intermediate_size": 32},
@@ -136,6 +141,17 @@ def change_settings(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def test_an_early_adapter_on_gpt_oss_experts_lies_as_todays_do(tmp_path):
+    base, folder = save_model(tmp_path / "base", **FAMILIES["gpt_oss"]), tmp_path / "adapter"
+    theirs = save_adapter(base, folder, target_parameters=STACKED)
+    for version in (None, "0.18.1"):  # 0.17 saved none
+        change_settings(folder, peft_version=version)
+        assert error(theirs, folder) < 1e-4
+    change_settings(folder, peft_version="0.19.0")
+    with pytest.raises(UsageError, match="either way round"):
+        Rig(folder)
+
+
 @pytest.fixture(scope="module")
 def adapter(base, tmp_path_factory):
     save_adapter(base, folder := tmp_path_factory.mktemp("adapter"))
@@ -162,6 +178,14 @@ def test_what_cannot_be_merged_is_refused(adapter, tmp_path, changes, words):
     change_settings(shutil.copytree(adapter, tmp_path / "copy"), **changes)
     with pytest.raises(UsageError, match=words):
         Rig(tmp_path / "copy")
+
+
+def test_an_adapter_on_a_base_in_bitsandbytes_is_told_how_to_run(base, adapter, tmp_path):
+    with_config(base, tmp_path / "base", quantization_config={"quant_method": "bitsandbytes"})
+    copy = shutil.copytree(adapter, tmp_path / "copy")
+    change_settings(copy, base_model_name_or_path=str(tmp_path / "base"))
+    with pytest.raises(UsageError, match=r"bitsandbytes.*16-bit copy of it as --model"):
+        load_spec(Config(model=str(copy)))
 
 
 def test_no_tensor_of_an_adapter_is_ignored(adapter, tmp_path):

@@ -19,6 +19,7 @@ from pathlib import Path
 import msgspec
 
 from model_specs.families import FAMILIES
+from model_specs.files import ModelFiles, Repository
 from model_specs.generation import sampling_warnings
 from model_specs.load import load_spec
 from model_specs.lora import read_lora
@@ -114,7 +115,9 @@ def check_config(seed, folder):
     assert all(x is None or math.isfinite(x) for x in numbers), numbers
     sampling_warnings(config)
     (folder / "lora.json").rename(folder / "adapter_config.json")
-    assert math.isfinite(read_lora(folder).scale("layers.0.q"))
+    assert math.isfinite(
+        read_lora(ModelFiles(*[Repository("adapter", folder)] * 2)).scale("layers.0.q")
+    )
 
 
 def tokenizer_samples(folder, by_transformers=True):
