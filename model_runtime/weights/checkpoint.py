@@ -1,10 +1,10 @@
 """Reads a rank's shards from a checkpoint's files, and knows which tensors nobody has read."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Collection, Sequence
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from model_runtime.kernels.operands import FP8
@@ -53,11 +53,6 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._stored or self._is_in_four_bits(name)
 
-    @property
-    def layers(self) -> set[int]:
-        numbers = (re.match(r"model\.layers\.(\d+)\.", name) for name in self._stored)
-        return {int(number[1]) for number in numbers if number}
-
     def read(self, shard: Shard) -> Stored:
         if (spec := self._four_bit) and self._is_in_four_bits(shard.name):
             self._unread.discard(f"{shard.name}_shape")
@@ -105,10 +100,10 @@ class Checkpoint:
     def refuse(self, name: str, cause: str) -> UsageError:
         return UsageError(f"{name} of {self._model} {cause}")
 
-    def check_all_read(self, unused: Iterable[str]) -> None:
+    def check_all_read(self, spec: ModelSpec) -> None:
         """A tensor that nothing reads means that the config describes another model."""
-        globs = (*unused, *_UNUSED_SCALES)
-        left = [x for x in self._unread if not any(fnmatchcase(x, glob) for glob in globs)]
+        spec = replace(spec, unused_tensors=(*spec.unused_tensors, *_UNUSED_SCALES))
+        left = [x for x in self._unread if not spec.ignores(x) and _layer_of(x) < spec.layers]
         left = [x for x in left if not x.endswith(".bias") or self._whole(x).any()]
         if left:
             raise UsageError(
@@ -188,6 +183,12 @@ class Checkpoint:
             raise UsageError(f"the weights of {self._model} lack {name}{others}")
         self._unread.discard(name)
         return self._stored[name]
+
+
+def _layer_of(name: str) -> int:
+    """Or -1. transformers too leaves out the layers beyond the number in the config."""
+    number = re.match(r"model\.layers\.(\d{1,9})\.", name)
+    return int(number[1]) if number else -1
 
 
 def some_of(names: Collection[str]) -> str:

@@ -51,9 +51,7 @@ def load_model(
     tied = base.tied and not (adapter and adapter.changes_vocabulary)
     model = build(tied, base.__contains__, (adapter or base).read)
     if tp.rank == 0:  # only rank 0 reads every tensor
-        # transformers too leaves out the layers beyond the number in the config.
-        beyond = base.layers - set(range(spec.layers))
-        base.check_all_read([*spec.unused_tensors, *(f"model.layers.{n}.*" for n in beyond)])
+        base.check_all_read(spec)
         if adapter:
             adapter.check_all_read()
     return model
