@@ -2,7 +2,9 @@
 
 import difflib
 import json
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +13,14 @@ from protocol.config import Config
 from protocol.errors import UsageError
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-SMALL_FILES = ("*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja")
+# Only what is read, so that a cache that transformers has filled serves offline.
+SMALL_FILES = (
+    *(CONFIG, ADAPTER_CONFIG, "generation_config.json", "hf_quant_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
 # What transformers builds a tokenizer from, where there is no tokenizer.json.
-VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 # The first that exists is read: beside model.safetensors, shards are those of an older save.
 _WEIGHTS = (
     "model.safetensors",
@@ -22,6 +29,7 @@ _WEIGHTS = (
     "pytorch_model.bin.index.json",
 )
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class Repository(NamedTuple):
@@ -45,7 +53,8 @@ class Repository(NamedTuple):
             named = read_json(self.folder / CONFIG).get("transformers_weights")
             candidates = [named] if named and isinstance(named, str) else _WEIGHTS
         for name in candidates:
-            self.fetch([name])
+            if not self.has(name):  # with its index, as the hub warns when nothing matches
+                self.fetch([name, f"{name}.index.json"])
             if self.has(name):
                 names = _shards(self.folder / name) if name.endswith(".json") else [name]
                 self.fetch(names)
@@ -119,25 +128,29 @@ def model_folder(model: str, weights: bool = False) -> Path:
 
 
 def _repository(name: str, revision: str | None, pins: dict[str, str]) -> Repository:
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        if folder.exists() or not hub.could_name_repository(name):
+    folder = Path(os.path.expanduser(name))
+    if not os.path.isdir(folder):
+        if os.path.exists(folder) or not hub.could_name_repository(name):
             raise UsageError(_no_folder(name, folder))
         commit = hub.commit_of(name, pins.get(name, revision))
         found = Repository(name, hub.download(name, commit, SMALL_FILES), commit)
         if not found.has("tokenizer.json"):
             found.fetch(VOCABULARY_FILES)
         return found
-    if not any((folder / file).is_file() for file in (CONFIG, ADAPTER_CONFIG)):
+    if not any(os.path.lexists(folder / file) for file in (CONFIG, ADAPTER_CONFIG)):
         patterns = (f"*/{CONFIG}", f"*/{ADAPTER_CONFIG}", f"snapshots/*/{CONFIG}")
         inside = sorted(path.parent for pattern in patterns for path in folder.glob(pattern))
         hint = f"; did you mean {inside[-1]}?" if inside else ""
         raise UsageError(f"model {name} has no {CONFIG}{hint}")
+    for file in (*SMALL_FILES, *VOCABULARY_FILES, *_WEIGHTS, *_ADAPTER_WEIGHTS):
+        # As in a snapshot that was copied out of the hub's cache. It must not count as absent.
+        if (path := folder / file).is_symlink() and not path.exists():
+            raise UsageError(f"{path} is a link to a file that is missing")
     return Repository(name, folder)
 
 
 def _no_folder(name: str, path: Path) -> str:
-    if path.exists():
+    if os.path.exists(path):
         return f"model {name} is a file; name the folder that has its {CONFIG}, or a hub model"
     close = difflib.get_close_matches(path.name, [each.name for each in path.parent.glob("*/")], 1)
     hint = f"; did you mean {path.parent / close[0]}?" if close else ""
@@ -152,7 +165,7 @@ def _base_of(adapter: Repository, pins: dict[str, str]) -> Repository:
         raise UsageError(f"{adapter.name} is an adapter that names no base model; {remedy}")
     try:
         return _without_adapter(_repository(name, revision, pins))
-    except (UsageError, OSError, RuntimeError) as error:  # the last two: a name that is no path
+    except (UsageError, OSError, ValueError) as error:  # the last two: a name that is no path
         raise UsageError(
             f"{adapter.name} is an adapter, whose base cannot be used: {error}. You can {remedy}"
         ) from error
@@ -185,17 +198,23 @@ def tokenizer_folder(folders: Sequence[Path]) -> Path:
     )
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    """What a clone has in place of each large file, if Git LFS is not installed."""
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise UsageError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """The object in one of a model's JSON files; empty if the model has no such file."""
     try:
         content = json.loads(path.read_bytes())
-    except FileNotFoundError as error:
-        if path.is_symlink():  # as in a snapshot that was copied out of the hub's cache
-            raise UsageError(f"{path} is a link to a file that is missing") from error
+    except FileNotFoundError:
         return {}
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
+        refuse_lfs_pointer(path)
         raise UsageError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise UsageError(f"{path} does not hold a JSON object")

@@ -18,7 +18,8 @@ from protocol.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_OTHER_FILES = (*SMALL_FILES, *VOCABULARY_FILES, "additional_chat_templates/*.jinja")
+_OTHER_FILES = (*SMALL_FILES, *VOCABULARY_FILES)
+_EARLIER_FILES = ("*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja")
 _PIECE = 8 << 20  # pieces of a file are hashed side by side
 _THREADS = 16
 _WORTH_REMEMBERING, _WORTH_A_MESSAGE = 1 << 20, 1 << 30  # bytes
@@ -54,7 +55,7 @@ def earlier_fingerprint(config: Config) -> str | None:
     if files.adapter or files.base.commit:
         return None
     current, digest = fingerprint(config), hashlib.sha256(config.weights.encode())
-    for path in _matching(files.base, SMALL_FILES):
+    for path in _matching(files.base, _EARLIER_FILES):
         digest.update(path.read_bytes())
     for path in _matching(files.base, ("*.safetensors",)):
         size = path.stat().st_size

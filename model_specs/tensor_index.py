@@ -6,6 +6,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Meta
 
+from model_specs.files import refuse_lfs_pointer
 from protocol.errors import UsageError
 
 _Natural = Annotated[int, Meta(ge=0)]
@@ -27,11 +28,10 @@ class _Described(msgspec.Struct):
 
 
 def read_index(path: Path) -> dict[str, Entry]:
+    refuse_lfs_pointer(path)
     try:
         with path.open("rb") as file:
             opening, size = file.read(8), path.stat().st_size
-            if opening == b"version ":
-                raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
             length = int.from_bytes(opening, "little")
             if not 0 < length <= min(size - 8, _LARGEST_HEADER):
                 raise ValueError("it is cut off, or is not a safetensors file")

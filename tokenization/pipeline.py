@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
+from model_specs.families import FAMILIES
 from model_specs.files import read_json
 from protocol.errors import UsageError
 from tokenization import auto_tokenizer
@@ -29,7 +30,8 @@ _REBUILT_CLASSES = {
     "Qwen2Tokenizer": {"unk_token": _END, "eos_token": _END, "pad_token": _END},
 }
 _GENERIC_CLASSES = ("", "PreTrainedTokenizer", "TokenizersBackend")
-_GENERIC_FAMILIES = ("granite", "granitemoe", "mistral", "mixtral")  # whatever class they declare
+# Whatever class they declare.
+_GENERIC_FAMILIES = ("granite", "granitemoe", "ministral", "mistral", "mixtral")
 # They declare Qwen2's class, which splits words at their combining marks. Their own does not.
 _QWEN_3_5_FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
 _UNUSUAL_SETTINGS = ("auto_map", "fix_mistral_regex", "split_special_tokens")
@@ -51,10 +53,11 @@ def load_pipeline(folder: Path, settings: Json, model_config: Json) -> Pipeline:
     try:
         _check_ids(source["model"]["vocab"] if source else read_json(folder / "vocab.json"))
         name = _class_name(source, settings, model_config)
-        if source and _is_known(name, folder, settings):
+        family = model_config.get("model_type")
+        if source and _is_known(name, family, folder, settings):
             pipeline = _build(name, source, settings)
         else:
-            backend, named = auto_tokenizer.build(folder, str(model_config.get("model_type")))
+            backend, named = auto_tokenizer.build(folder, str(family))
             pipeline = Pipeline(backend, _steps(json.loads(backend.to_str())["decoder"]), named)
         pipeline.backend.encode("a b")  # some faults show only in use
     except (KeyboardInterrupt, SystemExit):
@@ -85,7 +88,9 @@ def _check_ids(vocabulary: object) -> None:
         raise ValueError(f"it has the id {last:,}, past the limit of {_MOST_IDS:,}")
 
 
-def _is_known(name: str, folder: Path, settings: Json) -> bool:
+def _is_known(name: str, family: object, folder: Path, settings: Json) -> bool:
+    if family not in (None, *FAMILIES):  # transformers overrules the declared class of dozens
+        return False
     if "added_tokens_decoder" not in settings and (folder / "added_tokens.json").exists():
         return False
     unusual = any(settings.get(key) for key in _UNUSUAL_SETTINGS)

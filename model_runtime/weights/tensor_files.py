@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from model_specs.files import refuse_lfs_pointer
 from model_specs.tensor_index import Entry, read_index, unreadable
 
 _DTYPES = {
@@ -120,6 +121,7 @@ def cut(whole: Tensor, dim: int, part: range | None) -> Tensor:
 
 def _pickled(path: Path) -> dict[str, Entry | Tensor]:
     """`weights_only` builds tensors and plain containers, and runs none of the file's code."""
+    refuse_lfs_pointer(path)
     try:
         if zipfile.is_zipfile(path) and (entries := _in_place(path)):
             return dict(entries)

@@ -154,6 +154,7 @@ def test_pickled_code_is_refused_and_not_run(tiny_model, tmp_path):
     ("file", "content", "words"),
     [
         ("model.safetensors", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("pytorch_model.bin", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("model.safetensors", b"", "cut off"),
         ("model.safetensors.index.json", b'{"weight_map": []}', "no weight_map"),
         ("model.safetensors.index.json", b'{"weight_map": {"a": "b.safetensors"}}', "No such file"),

@@ -36,12 +36,13 @@ def test_a_revision_or_a_pin_holds_while_the_hub_moves(hub, tmp_path):
 
 
 def test_only_the_files_that_are_read_are_fetched_and_they_serve_offline(
-    hub, tmp_path, monkeypatch
+    hub, tmp_path, monkeypatch, caplog
 ):
     index = json.dumps({"weight_map": {"a": "part-1.safetensors"}})
     read = {"config.json": "{}", "vocab.json": "{}", "merges.txt": "", "part-1.safetensors": "a"}
-    read["model.safetensors.index.json"] = index
+    read |= {"model.safetensors.index.json": index, "added_tokens.json": "{}"}
     others = {
+        "preprocessor_config.json": "{}",  # which transformers does not fetch for text
         "pytorch_model.bin": "b",
         "consolidated.safetensors": "c",
         "model-old.safetensors": "",
@@ -49,6 +50,7 @@ def test_only_the_files_that_are_read_are_fetched_and_they_serve_offline(
     hub.push("org/model", write(tmp_path / "a", read | others))
     [path] = find_model(Config(model="org/model")).weights()
     assert {each.name for each in path.parent.iterdir()} == read.keys()
+    assert "No files matched" not in caplog.text
     forget_commits()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert find_model(Config(model="org/model")).weights() == [path]
@@ -73,6 +75,8 @@ def test_a_hub_adapter_and_its_base_are_both_pinned(hub, tmp_path):
         ({"model": "org/model", "revision": "v9"}, "no branch, tag or commit v9"),
         ({"model": "org/gguf"}, "no config.json on the hub"),
         ({"model": "./lama"}, "not a folder.*did you mean llama"),
+        ({"model": "~nobody-here/llama"}, "not a folder"),
+        ({"model": "llama", "adapter": "copied"}, "tokenizer.json is a link to a file that is"),
         ({"model": "llama/config.json"}, "is a file; name the folder"),
         ({"model": "runs"}, "no config.json; did you mean runs/checkpoint-5"),
         ({"model": "llama", "revision": "v1"}, "llama is a folder"),
@@ -85,5 +89,7 @@ def test_a_model_that_is_not_found_says_why(hub, tmp_path, monkeypatch, settings
     hub.push("org/model", write(tmp_path / "llama", MODEL))
     hub.push("org/gguf", write(tmp_path / "gguf", {"model.gguf": ""}))
     write(tmp_path / "runs/checkpoint-5", MODEL)
+    write(tmp_path / "copied", {"adapter_config.json": "{}"})
+    (tmp_path / "copied/tokenizer.json").symlink_to("../../blobs/1")
     with pytest.raises(UsageError, match=words):
         find_model(Config(**settings))

@@ -57,6 +57,9 @@ LAYOUTS = {
     "llama 2 without a class": partial(styles.llama_2, tokenizer_class=None),
     "mistral": partial(styles.llama_2, family="mistral", legacy=False),
     "mixtral": partial(styles.llama_2, family="mixtral", legacy=False),
+    "ministral": partial(styles.llama_2, family="ministral", legacy=False),
+    "phi-3": partial(styles.llama_2, family="phi3", legacy=False),
+    "a family that transformers does not know": partial(styles.llama_2, family="own"),
     "granite": partial(styles.qwen, family="granite", tokenizer_class="GPT2Tokenizer"),
     "qwen 3 moe without a class": partial(styles.qwen, family="qwen3_moe", tokenizer_class=None),
     "another class": partial(styles.llama_3, tokenizer_class="GPTNeoXTokenizerFast"),
@@ -249,6 +252,9 @@ def test_an_earlier_calls_arguments_stay_text_if_they_are_not_json(qwen, argumen
 
 def test_an_unusable_tokenizer_is_a_usage_error(tmp_path):
     with pytest.raises(UsageError, match=r"no tokenizer\.json"):
+        Tokenizer(tmp_path)
+    (tmp_path / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(UsageError, match="git lfs pull"):
         Tokenizer(tmp_path)
     (tmp_path / "tokenizer.json").write_text('{"model": 3}')
     with pytest.raises(UsageError, match="cannot be loaded"):
