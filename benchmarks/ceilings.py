@@ -10,10 +10,10 @@ import torch
 from model_runtime.kernels.reference.pointwise import quantize
 from model_specs.cache_layout import layer_groups
 from model_specs.memory import weight_bytes
-from model_specs.spec import DenseSpec, ModelSpec
+from model_specs.spec import DeltaNetSpec, DenseSpec, ModelSpec
 
 _ATTENTION_FLOPS = 600e12  # the best causal attention seen on an H100
-_MEMORY = 78e9  # for weights and KV
+_MEMORY = 78e9  # for weights, KV and state
 
 
 class Ceilings(NamedTuple):
@@ -31,23 +31,28 @@ class Ceilings(NamedTuple):
         """Output tokens/s if matrix work, prefill attention and KV reads each ran at its best.
 
         The MLPs cost the larger of their arithmetic and one read of their weights in each step,
-        which has as many rows as fit at their mean length.
+        which has as many rows as fit at their mean length. A recurrent state costs a read and a
+        write in each step, so deferred writes can pass this limit.
         """
         hidden, tokens = spec.hidden_size, prompt + output - 1
         row_bytes = kv_item_size * sum(
             group.token_values() * _mean_seen(prompt, prompt + output, group.window)
             for group in layer_groups(spec)
         )
-        rows = (_MEMORY - weight_bytes(spec, 1, 2)) / row_bytes
+        state_bytes = 4 * sum(x.heads * x.key_size * x.value_size for x in spec.recurrences)
+        rows = (_MEMORY - weight_bytes(spec, 1, 2)) / (row_bytes + state_bytes)
         weight_size = 0.5 if spec.weight_format == "4-bit" else 1 if spec.fp8 else 2
         seconds = 2 * hidden * spec.vocab_size * output / self.flops
-        seconds += row_bytes * (output - 1) / self.bandwidth
+        seconds += (row_bytes + 2 * state_bytes) * (output - 1) / self.bandwidth
         for layer in spec.layer_specs:
-            x = layer.mixer
-            q_width = x.heads * x.head_size
-            kv_width = 2 * x.kv_heads * x.head_size * (x.kv_layer is None)
-            seconds += 2 * hidden * (2 * q_width + kv_width) * tokens / self.layer_flops
-            seconds += 4 * q_width * prompt * _mean_seen(0, prompt, x.window) / _ATTENTION_FLOPS
+            if isinstance(x := layer.mixer, DeltaNetSpec):
+                width = 2 * x.key_heads * x.key_size + 3 * x.heads * x.value_size
+            else:
+                q_width = x.heads * x.head_size
+                kv_width = 2 * x.kv_heads * x.head_size * (x.kv_layer is None)
+                width = (2 + x.output_gate) * q_width + kv_width
+                seconds += 4 * q_width * prompt * _mean_seen(0, prompt, x.window) / _ATTENTION_FLOPS
+            seconds += 2 * hidden * width * tokens / self.layer_flops
             for mlp in layer.mlps:
                 experts, top_k = (1, 1) if isinstance(mlp, DenseSpec) else (mlp.experts, mlp.top_k)
                 arithmetic = 2 * top_k * tokens / self.layer_flops

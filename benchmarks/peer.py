@@ -101,17 +101,19 @@ def _empty(layer: nn.Module, *_: object) -> None:
 
 
 class _RoundedProducts(TorchFunctionMode):
-    """Rounds both operands of every linear layer but a router to the spec's FP8 format."""
+    """Rounds both operands of every linear layer, but for routers and gates, to the spec's FP8."""
 
     def __init__(self, spec: ModelSpec, enabled: bool) -> None:
         super().__init__()
         self._enabled, self._per_block = enabled, spec.weight_format == "block-fp8"
-        self._router_rows = {getattr(layer.mlp, "experts", None) for layer in spec.layer_specs}
+        # They are told by their rows: a router's, a shared expert's gate's, and DeltaNet's gates'.
+        routers = {getattr(layer.mlp, "experts", None) for layer in spec.layer_specs}
+        self._exact_rows = {*routers, 1, *(x.heads * (1 + x.interleaved) for x in spec.recurrences)}
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if self._enabled and function is F.linear and len(args[1]) not in self._router_rows:
+        if self._enabled and function is F.linear and len(args[1]) not in self._exact_rows:
             x, weight, *rest = args
             rounded_x = quantize(x.flatten(0, -2), Rounding(self._per_block))[:2]
             rounded_weight = quantize_blocks(weight) if self._per_block else quantize(weight)[:2]

@@ -114,6 +114,36 @@ GEMMA4_26B: dict[str, Any] = {  # Gemma-4-26B-A4B
     "vocab_size": 262144,
     "max_position_embeddings": 262144,
 }
+QWEN3_5_9B: dict[str, Any] = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "dtype": "bfloat16",
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "full_attention_interval": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
+QWEN3_5_35B = QWEN3_5_9B | {  # Qwen3.5-35B-A3B
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "model_type": "qwen3_5_moe_text",
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
 MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
@@ -126,6 +156,9 @@ SHAPES = {
     "qwen3-30b-a3b": QWEN3_30B,
     "qwen3-30b-a3b-block-fp8": QWEN3_30B | BLOCK_FP8,
     "qwen3-30b-a3b-4bit": QWEN3_30B | AWQ,
+    "qwen3.5-9b": QWEN3_5_9B,
+    "qwen3.5-35b-a3b": QWEN3_5_35B,
+    "qwen3.5-35b-a3b-block-fp8": QWEN3_5_35B | BLOCK_FP8,
     "gemma-4-26b-a4b": GEMMA4_26B,
     "gpt-oss-20b": GPT_OSS_20B | MXFP4,
     "gpt-oss-120b": GPT_OSS_20B | MXFP4 | {"num_hidden_layers": 36, "num_local_experts": 128},

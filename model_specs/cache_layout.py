@@ -9,7 +9,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from model_specs.sharding import rank_heads
-from model_specs.spec import ModelSpec
+from model_specs.spec import AttentionSpec, ModelSpec
 
 
 class LayerGroup(NamedTuple):
@@ -38,7 +38,7 @@ def layer_groups(spec: ModelSpec) -> list[LayerGroup]:
     """Those with no window come first."""
     layers = defaultdict(list)
     for index, layer in enumerate(spec.layer_specs):
-        if (x := layer.mixer).kv_layer is None:
+        if isinstance(x := layer.mixer, AttentionSpec) and x.kv_layer is None:
             layers[x.heads, x.kv_heads, x.head_size, x.window].append(index)
     groups = [LayerGroup(tuple(members), *kind) for kind, members in layers.items()]
     return sorted(groups, key=lambda group: group.window is not None)
@@ -46,8 +46,11 @@ def layer_groups(spec: ModelSpec) -> list[LayerGroup]:
 
 def kv_place(spec: ModelSpec, layer: int) -> tuple[int, int]:
     """The group with the KV that a layer attends to, and the place among that group's layers."""
-    source = spec.layer_specs[layer].mixer.kv_layer
-    source = layer if source is None else source
+    mixer = spec.layer_specs[layer].mixer
+    if not isinstance(mixer, AttentionSpec):  # the recurrent layers come after all groups
+        earlier = (not isinstance(x.mixer, AttentionSpec) for x in spec.layer_specs[:layer])
+        return len(layer_groups(spec)), sum(earlier)
+    source = layer if mixer.kv_layer is None else mixer.kv_layer
     groups = enumerate(layer_groups(spec))
     return next((n, group.layers.index(source)) for n, group in groups if source in group.layers)
 

@@ -14,7 +14,7 @@ from model_specs.four_bit import ALIGNMENT
 from model_specs.lora import model_config, read_lora
 from model_specs.quantization import StoredFormat, stored_format
 from model_specs.rope import contexts
-from model_specs.spec import LayerSpec, ModelSpec, WeightFormat
+from model_specs.spec import AttentionSpec, LayerSpec, ModelSpec, WeightFormat
 from protocol.config import Config
 from protocol.errors import UsageError
 
@@ -98,7 +98,7 @@ def _code_notes(source: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _context(config: Config, family: Family, layers: Sequence[LayerSpec]) -> int:
-    scalings = {layer.mixer.rope.scaling for layer in layers}
+    scalings = {x.mixer.rope.scaling for x in layers if isinstance(x.mixer, AttentionSpec)}
     context, most = min(contexts(each, family.max_position_embeddings) for each in scalings)
     if config.max_model_len is not None:
         if config.max_model_len > most:
@@ -113,11 +113,11 @@ def _sparse_context(
     model: str, family: Family, layers: Sequence[LayerSpec], context: int
 ) -> tuple[int, tuple[str, ...]]:
     """Sparse attention knows no window, but within its window sliding attention is full."""
-    window = min(layer.mixer.window or context for layer in layers)
+    window = min(x.mixer.window or context for x in layers if isinstance(x.mixer, AttentionSpec))
     if not family.has_sparse_prefill:
         raise UsageError(
             f"sparse prefill cannot run {model}: its kernels have no sliding windows, attention "
-            "sinks or heads of two sizes, and this family's layers depend on such"
+            "sinks, recurrence or heads of two sizes, and this family's layers depend on such"
         )
     if window >= context:
         return context, ()
@@ -128,7 +128,7 @@ def _sparse_context(
 
 def _within(context: int, layer: LayerSpec) -> LayerSpec:
     """A window that no sequence can outgrow is no window."""
-    if layer.mixer.window is None or layer.mixer.window < context:
+    if not isinstance(layer.mixer, AttentionSpec) or (layer.mixer.window or 0) < context:
         return layer
     return replace(layer, mixer=replace(layer.mixer, window=None))
 

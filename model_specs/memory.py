@@ -7,11 +7,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from model_specs.four_bit import ALIGNMENT, row_bytes
-from model_specs.modules import expert_names
+from model_specs.modules import expert_names, mixer_names
 from model_specs.precision import ITEM_SIZES, Device, choose_dtype
 from model_specs.quantization import BLOCK
 from model_specs.sharding import rank_heads, share
-from model_specs.spec import ExpertsSpec, LayerSpec, ModelSpec
+from model_specs.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, ModelSpec
 from protocol.config import Config
 from protocol.errors import UsageError
 
@@ -54,18 +54,36 @@ class _Matrices(NamedTuple):
     to_hidden: bool = False  # the hidden size is that of their outputs
 
 
-def _matrices(layer: LayerSpec, tp: int, rank: int) -> Iterator[_Matrices]:
-    attention, size = layer.mixer, layer.mixer.head_size
+def _attention_matrices(attention: AttentionSpec, tp: int, rank: int) -> Iterator[_Matrices]:
+    size = attention.head_size
     heads = rank_heads(attention.heads, attention.kv_heads, tp, rank)
     q, kv = (range(part.start * size, part.stop * size) for part in heads)
-    yield _Matrices("self_attn.q_proj", 1, q, attention.heads * size)
+    yield _Matrices("self_attn.q_proj", 1 + attention.output_gate, q, attention.heads * size)
     if attention.kv_layer is None:
         yield _Matrices("self_attn.k_proj", 2, kv, attention.kv_heads * size)
     yield _Matrices("self_attn.o_proj", 1, q, attention.heads * size, to_hidden=True)
+
+
+def _delta_net_matrices(mixer: DeltaNetSpec, tp: int, rank: int) -> Iterator[_Matrices]:
+    [inputs, *_], [output] = mixer_names(mixer)
+    heads, key_heads = mixer.rank_heads(tp, rank), mixer.rank_key_heads(tp, rank)
+    k = range(key_heads.start * mixer.key_size, key_heads.stop * mixer.key_size)
+    v = range(heads.start * mixer.value_size, heads.stop * mixer.value_size)
+    yield _Matrices(inputs, 2, k, mixer.key_heads * mixer.key_size)
+    yield _Matrices(inputs, 2, v, mixer.heads * mixer.value_size)
+    yield _Matrices(output, 1, v, mixer.heads * mixer.value_size, to_hidden=True)
+
+
+def _matrices(layer: LayerSpec, tp: int, rank: int) -> Iterator[_Matrices]:
+    if isinstance(layer.mixer, AttentionSpec):
+        yield from _attention_matrices(layer.mixer, tp, rank)
+    else:
+        yield from _delta_net_matrices(layer.mixer, tp, rank)
     for mlp in layer.mlps:
-        experts, gate, down = 1, "mlp.gate_proj", "mlp.down_proj"
         if isinstance(mlp, ExpertsSpec):
             experts, ([gate, *_], [down]) = mlp.experts, expert_names(mlp.expert_names[-1], 1)
+        else:
+            experts, gate, down = 1, f"{mlp.name}.gate_proj", f"{mlp.name}.down_proj"
         units = share(mlp.size, tp, rank)
         yield _Matrices(gate, 2 * experts, units, mlp.size)
         yield _Matrices(down, experts, units, mlp.size, to_hidden=True)

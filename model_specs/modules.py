@@ -5,11 +5,19 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from model_specs.multimodal import spellings
-from model_specs.spec import DenseSpec, ExpertsSpec, FusedExperts, LayerSpec, SeparateExperts
+from model_specs.spec import (
+    AttentionSpec,
+    DeltaNetSpec,
+    DenseSpec,
+    ExpertsSpec,
+    FusedExperts,
+    LayerSpec,
+    SeparateExperts,
+)
 
 _EXEMPTION_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 _MLP = ("gate", "up"), ("down",)
-_LINEAR = re.compile(r"\.(self_attn|mlp|experts\.\d+)\.\w+$")
+_LINEAR = re.compile(r"\.(self_attn|linear_attn|mlp|shared_expert|experts\.\d+)\.\w+$")
 
 
 class Projection(NamedTuple):
@@ -23,14 +31,22 @@ class Projection(NamedTuple):
 
 def projections(layer: LayerSpec) -> list[Projection]:
     """Their names are those within the layer, without ".weight"."""
-    inputs = "q" if layer.mixer.kv_layer is not None else "qk" if layer.mixer.v_from_k else "qkv"
-    found = [Projection([[f"self_attn.{x}_proj" for x in names]]) for names in (inputs, "o")]
+    found = [Projection([names]) for names in mixer_names(layer.mixer)]
     for mlp in layer.mlps:
         if isinstance(mlp, DenseSpec):
-            found += [Projection([[f"mlp.{x}_proj" for x in names]]) for names in _MLP]
+            found += [Projection([[f"{mlp.name}.{x}_proj" for x in names]]) for names in _MLP]
         else:
             found += _expert_projections(mlp)
     return found
+
+
+def mixer_names(mixer: AttentionSpec | DeltaNetSpec) -> tuple[list[str], list[str]]:
+    """Those of the inputs, and that of the output. DeltaNet's two gates always stay in `dtype`."""
+    if isinstance(mixer, DeltaNetSpec):
+        parts = ["qkvz"] if mixer.interleaved else ["qkv", "z"]
+        return [f"linear_attn.in_proj_{x}" for x in parts], ["linear_attn.out_proj"]
+    inputs = "q" if mixer.kv_layer is not None else "qk" if mixer.v_from_k else "qkv"
+    return [f"self_attn.{x}_proj" for x in inputs], ["self_attn.o_proj"]
 
 
 def _expert_projections(mlp: ExpertsSpec) -> list[Projection]:

@@ -5,7 +5,9 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from model_specs.delta_record import Record, record_layout
 from model_specs.rope import Rope
+from model_specs.sharding import rank_heads
 
 # The FP8 formats have a scale for each output channel, or for each block of 128 x 128 weights.
 WeightFormat = Literal["plain", "fp8", "block-fp8", "4-bit"]
@@ -17,6 +19,7 @@ class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag="attention"):
     kv_heads: int
     head_size: int
     rope: Rope
+    rotary_size: int | None = None  # RoPE turns only so many of a head's values, the first
     window: int | None = None  # the tokens that a query sees, itself included
     scale: float | None = None  # of the scores, where it is not 1 / sqrt(head_size)
     qkv_bias: bool = False
@@ -26,6 +29,38 @@ class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag="attention"):
     v_from_k: bool = False  # K's projection serves for V too
     sinks: bool = False  # each head has a score of its own in the softmax, for a value of zero
     kv_layer: int | None = None  # an earlier layer whose KV it attends to, having none of its own
+    output_gate: bool = False  # in `q_proj`, each head's queries are followed by a sigmoid gate
+
+
+class DeltaNetSpec(msgspec.Struct, frozen=True, kw_only=True, tag="deltanet"):
+    """Gated DeltaNet. In place of KV, each head keeps a matrix that maps keys to values."""
+
+    heads: int  # of values, each with its own state
+    key_heads: int  # of queries and keys, which neighbouring heads share
+    key_size: int
+    value_size: int
+    conv_size: int  # the tokens that the convolution of q, k and v sees, the new one included
+    # The checkpoint has `in_proj_qkvz` and `in_proj_ba`, with their rows by key head, in place of
+    # `in_proj_qkv`, `in_proj_z`, `in_proj_b` and `in_proj_a`.
+    interleaved: bool = False
+
+    def rank_heads(self, tp: int, rank: int) -> range:
+        return rank_heads(self.heads, self.key_heads, tp, rank).query
+
+    def rank_key_heads(self, tp: int, rank: int) -> range:
+        return rank_heads(self.heads, self.key_heads, tp, rank).kv
+
+    def record(self, item_size: int) -> Record:
+        return record_layout(self.key_size, self.value_size, self.conv_size, item_size)
+
+    def record_size(self, item_size: int) -> int:
+        return self.record(item_size).size
+
+
+# A mixer with state. The cache needs of it only `heads`, `rank_heads` and `record_size`: for each
+# sequence, each head has a record of so many float32 values, given the item size of the model's
+# dtype. A record is complete in itself, so a copy of its bytes is a copy of the state.
+RecurrentSpec = DeltaNetSpec
 
 
 class Activation(NamedTuple):
@@ -46,6 +81,7 @@ class DenseSpec(msgspec.Struct, frozen=True, kw_only=True, tag="dense"):
     size: int
     bias: bool = False
     activation: Activation = SILU
+    name: str = "mlp"  # within the layer
 
 
 class SeparateExperts(msgspec.Struct, frozen=True, kw_only=True):
@@ -80,6 +116,8 @@ class ExpertsSpec(msgspec.Struct, frozen=True, kw_only=True, tag="experts"):
     router_names: tuple[str, ...]
     expert_names: tuple[SeparateExperts | FusedExperts, ...]
     output_scale_name: str | None = None  # of a factor for each expert's output
+    # Every token also passes through this. Its weight is the sigmoid of the product `<name>_gate`.
+    shared: DenseSpec | None = None
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
@@ -94,13 +132,15 @@ class SandwichSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class LayerSpec(msgspec.Struct, frozen=True):
-    mixer: AttentionSpec
+    mixer: AttentionSpec | RecurrentSpec
     mlp: DenseSpec | ExpertsSpec
     sandwich: SandwichSpec | None = None
 
     @property
     def mlps(self) -> list[DenseSpec | ExpertsSpec]:
         beside = self.sandwich and self.sandwich.dense_beside
+        if isinstance(self.mlp, ExpertsSpec):
+            beside = beside or self.mlp.shared
         return [self.mlp, beside] if beside else [self.mlp]
 
 
@@ -158,6 +198,19 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         return any(isinstance(layer.mlp, ExpertsSpec) for layer in self.layer_specs)
 
     @property
+    def attentions(self) -> list[AttentionSpec]:
+        """There is at least one."""
+        return [x.mixer for x in self.layer_specs if isinstance(x.mixer, AttentionSpec)]
+
+    @property
+    def recurrences(self) -> list[RecurrentSpec]:
+        return [x.mixer for x in self.layer_specs if not isinstance(x.mixer, AttentionSpec)]
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self.recurrences)
+
+    @property
     def sparsity(self) -> float:
         """How many times more tokens than a dense MLP the experts need for the same batch each."""
         mixtures = (x.mlp for x in self.layer_specs if isinstance(x.mlp, ExpertsSpec))
@@ -173,9 +226,9 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def head_sizes(self) -> set[int]:
-        return {layer.mixer.head_size for layer in self.layer_specs}
+        return {attention.head_size for attention in self.attentions}
 
-    # Plugins read the rest. Where layers differ, these are the first one's.
+    # Plugins read the rest. Where layers differ, these are the first one's that has them.
 
     @property
     def layers(self) -> int:
@@ -183,15 +236,15 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def heads(self) -> int:
-        return self.layer_specs[0].mixer.heads
+        return self.attentions[0].heads
 
     @property
     def kv_heads(self) -> int:
-        return self.layer_specs[0].mixer.kv_heads
+        return self.attentions[0].kv_heads
 
     @property
     def head_size(self) -> int:
-        return self.layer_specs[0].mixer.head_size
+        return self.attentions[0].head_size
 
     @property
     def mlp_size(self) -> int:

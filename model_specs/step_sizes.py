@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+from model_specs.delta_record import TILE
 from model_specs.four_bit import MOST_WIDENED, WIDEN_FROM_ROWS, WIDEN_FROM_TOKENS
 from model_specs.memory import cuda_margin, kept, weight_bytes
 from model_specs.precision import ITEM_SIZES, Device, choose_dtype
 from model_specs.sharding import rank_heads, share
-from model_specs.spec import DenseSpec, LayerSpec, ModelSpec
+from model_specs.spec import DeltaNetSpec, DenseSpec, LayerSpec, ModelSpec
 from protocol.config import Config
 
 _CPU_CHUNK, _CPU_SEQUENCES = 512, 128
@@ -72,8 +73,7 @@ def activation_bytes(spec: ModelSpec, tokens: int, tp: int, item_size: int) -> i
     """An upper bound on what the layers allocate, with half again for fragmentation."""
     scratch = scratch_bytes(spec, tokens, tp, item_size)
     widest = max(
-        max(mlp_width(spec, layer, tp), _attention_width(layer, tp))
-        for layer in set(spec.layer_specs)
+        max(mlp_width(spec, layer, tp), _mixer_width(layer, tp)) for layer in set(spec.layer_specs)
     )
     lasting = 6 * spec.hidden_size + 3 * spec.layer_embedding_width
     return tokens * (widest + lasting) * item_size * 3 // 2 + scratch
@@ -85,7 +85,7 @@ def scratch_bytes(spec: ModelSpec, tokens: int, tp: int, item_size: int) -> int:
         return 0
     largest = 0
     for layer in set(spec.layer_specs):
-        largest = max(largest, min(_attention_width(layer, tp) * spec.hidden_size, MOST_WIDENED))
+        largest = max(largest, min(_mixer_width(layer, tp) * spec.hidden_size, MOST_WIDENED))
         for mlp in layer.mlps:
             gate_up = 2 * kept(spec, share(mlp.size, tp, 0)) * spec.hidden_size
             if isinstance(mlp, DenseSpec):
@@ -112,6 +112,11 @@ def mlp_width(spec: ModelSpec, layer: LayerSpec, tp: int) -> int:
     return layer.mlp.top_k * (size + spec.hidden_size) * copies
 
 
-def _attention_width(layer: LayerSpec, tp: int) -> int:
-    heads = rank_heads(layer.mixer.heads, layer.mixer.kv_heads, tp, 0)
-    return (3 * len(heads.query) + 2 * len(heads.kv)) * layer.mixer.head_size
+def _mixer_width(layer: LayerSpec, tp: int) -> int:
+    x = layer.mixer
+    if isinstance(x, DeltaNetSpec):
+        # q, k and v before and after the convolution, z, the output, and what a tile solves for.
+        heads, key_heads = len(x.rank_heads(tp, 0)), len(x.rank_key_heads(tp, 0))
+        return 4 * key_heads * x.key_size + heads * (4 * x.value_size + 2 * TILE)
+    query, kv = rank_heads(x.heads, x.kv_heads, tp, 0)
+    return ((3 + x.output_gate) * len(query) + 2 * len(kv)) * x.head_size

@@ -93,6 +93,31 @@ WINDOWED = {
         "max_window_layers": 3,
     },
 }
+LINEAR = "linear_attention"
+QWEN3_5 = {
+    "family": "Qwen3_5",
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 5e4, "partial_rotary_factor": 0.5},
+}
+QWEN3_5_MOE = QWEN3_MOE | QWEN3_5 | {"shared_expert_intermediate_size": 50}
+# Those with recurrent layers.
+HYBRID = {
+    "qwen3_5": QWEN3_5 | {"attention_bias": True},
+    "qwen3_5_moe": QWEN3_5_MOE | {"family": "Qwen3_5Moe", "layer_types": [LINEAR, LINEAR, FULL]},
+    "qwen3_next": QWEN3_5_MOE
+    | {
+        "family": "Qwen3Next",
+        "linear_conv_kernel_dim": 3,
+        "norm_topk_prob": False,
+        "mlp_only_layers": [1],
+    },
+}
 # A small model of each family, as settings of `save_model`.
 FAMILIES = WINDOWED | {
     "granite": {"family": "Granite", "attention_bias": True, "mlp_bias": True, **GRANITE},
@@ -142,6 +167,10 @@ def randomise(model, seed=0, gemma4=False):
     for name, parameter in [*model.named_parameters(), *scalars]:
         if "norm" in name or name.endswith(("scale", "layer_scalar")):
             parameter.data.uniform_(0.5, 1.5, generator=generator)
+            if model.config.model_type.startswith(("qwen3_5", "qwen3_next")):
+                parameter.data -= int("linear_attn" not in name)  # the others scale by 1 + weight
+        elif name.endswith("dt_bias"):  # heads remember for a few tokens, or for hundreds
+            parameter.data.uniform_(-6, -1, generator=generator)
         else:
             std = 0.3 if name.endswith("bias") else 1.5 / parameter.shape[-1] ** 0.5
             parameter.data.normal_(0, std, generator=generator)
@@ -168,7 +197,7 @@ def save_model(folder, family="Llama", seed=0, shard_size="1GB", as_published=Tr
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
-    kind = f"{family}TextConfig" if family.startswith("Gemma") else f"{family}Config"
+    kind = f"{family}TextConfig" if family.startswith(("Gemma", "Qwen3_5")) else f"{family}Config"
     config = getattr(transformers, kind)(**copy.deepcopy(defaults | settings))
     model = getattr(transformers, f"{family}ForCausalLM")(config)
     randomise(model, seed, gemma4=family.startswith("Gemma4"))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from model_runtime.kernels.operands import Activations, Quantized, Routing
 from model_runtime.kernels.reference import attention as reference_attention
+from model_runtime.kernels.reference import delta_rule as reference_delta_rule
 from model_runtime.kernels.reference import four_bit as reference_four_bit
 from model_runtime.kernels.reference import pointwise as reference_pointwise
 from model_runtime.kernels.reference import products as reference_products
@@ -22,9 +23,12 @@ class Kernels(NamedTuple):
     quantize: Callable[..., Quantized]
     add_rms_norm: Callable[..., tuple[Activations, Tensor]]
     gated_activation: Callable[..., Activations]
+    gate_heads: Callable[..., Activations]
     rope_and_store: Callable[..., Tensor]
     decode_attention: Callable[..., None]
     prefill_attention: Callable[..., None]
+    delta_decode: Callable[..., None]
+    delta_prefill: Callable[..., None]
     block_product: Callable[..., Tensor]
     four_bit_product: Callable[..., Tensor]
     route: Callable[..., Routing]
@@ -37,9 +41,12 @@ REFERENCE = Kernels(
     reference_pointwise.quantize,
     reference_pointwise.add_rms_norm,
     reference_pointwise.gated_activation,
+    reference_pointwise.gate_heads,
     reference_attention.rope_and_store,
     reference_attention.decode_attention,
     reference_attention.prefill_attention,
+    reference_delta_rule.delta_decode,
+    reference_delta_rule.delta_prefill,
     reference_products.block_product,
     reference_four_bit.four_bit_product,
     reference_products.route,
@@ -54,6 +61,8 @@ def triton_kernels() -> Kernels:
     from model_runtime.kernels import (
         block_product,
         decode_attention,
+        delta_decode,
+        delta_prefill,
         experts,
         four_bit_product,
         pointwise,
@@ -67,9 +76,12 @@ def triton_kernels() -> Kernels:
         pointwise.quantize,
         pointwise.add_rms_norm,
         pointwise.gated_activation,
+        pointwise.gate_heads,
         rope.rope_and_store,
         decode_attention.decode_attention,
         prefill_attention.prefill_attention,
+        delta_decode.delta_decode,
+        delta_prefill.delta_prefill,
         block_product.block_product,
         four_bit_product.four_bit_product,
         routing.route,

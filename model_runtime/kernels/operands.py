@@ -5,9 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from model_specs.spec import DeltaNetSpec
+
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 TILE_ROWS = 16
 FLAT_PIECE = 64
+L2_EPS = 1e-6  # of the norm of DeltaNet's queries and keys
 
 
 class Rounding(NamedTuple):
@@ -83,6 +86,28 @@ class Routing(NamedTuple):
     weights: Tensor  # [T, k] in float32
     ranks: Tensor  # numbers the tokens that go to one expert from 0, in any order
     counts: Tensor  # [E]: the tokens that go to each
+
+
+class DeltaWeights(NamedTuple):
+    """What a gated DeltaNet layer has between its projections, for a rank's H heads."""
+
+    spec: DeltaNetSpec
+    conv: Tensor  # [conv size, q, k and v], for the oldest token first
+    rates: Tensor  # [H] in float32, like the biases: the state fades by rate * softplus(a + bias)
+    biases: Tensor
+
+    @property
+    def key_heads(self) -> int:
+        keys = self.conv.shape[1] - len(self.rates) * self.spec.value_size
+        return keys // (2 * self.spec.key_size)
+
+
+class Segments(NamedTuple):
+    """N runs of tokens, each of one sequence. They need not be adjacent."""
+
+    firsts: Tensor  # [N], like the sizes
+    sizes: Tensor  # at least 1
+    tiles: Tensor  # [tiles, 2]: a segment, and each multiple of TILE below its size
 
 
 class Tiles(NamedTuple):

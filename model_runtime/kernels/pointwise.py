@@ -1,6 +1,6 @@
-"""RMSNorm with the residual, and the gated activation: one pass over memory each.
+"""RMSNorm with the residual, the gated activation and heads' gates: one pass over memory each.
 
-Either can leave its output in FP8, so that quantising costs no pass of its own.
+Each can leave its output in FP8, so that quantising costs no pass of its own.
 """
 
 from typing import NamedTuple
@@ -202,3 +202,55 @@ def quantize(x: Tensor, rounding: Rounding = PER_TOKEN) -> Quantized:
     )
     assert isinstance(out.result, Quantized)
     return out.result._replace(exact=x) if rounding.keeps_exact else out.result
+
+
+@triton.jit
+def _gate_heads(
+    x_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    eps: float,
+    GATE_STRIDE: tl.constexpr,
+    D: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SCALES: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    inside = column < SIZE
+    x = tl.load(x_ptr + token * SIZE + column, inside, 0.0).to(tl.float32)
+    gate = tl.load(gate_ptr + token * GATE_STRIDE + column, inside, 0.0).to(tl.float32)
+    if norm_ptr is not None:
+        heads = x.reshape(WIDTH // D, D)
+        heads *= tl.rsqrt(tl.sum(heads * heads, 1) / D + eps)[:, None]
+        x = heads.reshape(WIDTH) * tl.load(norm_ptr + column % D).to(tl.float32) * gate
+    gated = tl.where(inside, x * tl.sigmoid(gate), 0.0)
+    _store_row(out_ptr + token * SIZE + column, gated, inside, scale_ptr, SCALES)
+
+
+def gate_heads(
+    x: Tensor,
+    gate: Tensor,
+    rounding: Rounding | None = None,
+    norm: Tensor | None = None,
+    eps: float = 0.0,
+) -> Activations:
+    tokens, size = gate.shape
+    out, block = _output(x, size, rounding), triton.next_power_of_2(size)
+    _gate_heads[(tokens,)](
+        x,
+        gate,
+        norm,
+        out.values,
+        out.scales,
+        eps,
+        GATE_STRIDE=gate.stride(0),
+        D=x.shape[2],
+        SIZE=size,
+        WIDTH=block,
+        SCALES=out.scales_per_row,
+        num_warps=_warps(2 * block),
+    )
+    return out.result

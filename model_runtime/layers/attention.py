@@ -12,7 +12,7 @@ from torch import Tensor
 from model_runtime.kernels import REFERENCE, sparse_kernels
 from model_runtime.kernels.operands import Activations, Rounding
 from model_runtime.layers.build import Build
-from model_runtime.layers.linear import column_parallel, pick_tokens, row_parallel
+from model_runtime.layers.linear import Linear, column_parallel, pick_tokens, row_parallel
 from model_runtime.layers.norm import norm_factors
 from model_runtime.sparse.prefill import SparsePrefill
 from model_runtime.step.chunks import Chunk
@@ -20,6 +20,7 @@ from model_runtime.step.inputs import Inputs, KvInputs
 from model_runtime.weights.declared import Shard, Weight, Weighted
 from model_specs.cache_layout import kv_place
 from model_specs.sharding import rank_heads
+from model_specs.spec import AttentionSpec
 
 
 class Attention(Weighted):
@@ -30,6 +31,7 @@ class Attention(Weighted):
     def __init__(self, build: Build, index: int, cos_sin: Tensor) -> None:
         """Of the layer with this index. `cos_sin` is RoPE's table."""
         spec, tp = build.spec.layer_specs[index].mixer, build.tp
+        assert isinstance(spec, AttentionSpec)
         name, size = f"model.layers.{index}.self_attn", spec.head_size
         heads, stores = (
             rank_heads(spec.heads, spec.kv_heads, tp.size, tp.rank),
@@ -46,6 +48,12 @@ class Attention(Weighted):
         self.group, self.place = kv_place(build.spec, index)
         q, kv = (range(each.start * size, each.stop * size) for each in heads)
         parts = [(f"{name}.q_proj", spec.heads * size, q)]
+        self.gate_proj: Linear | None = None
+        if spec.output_gate:
+            rows = [range(n * size, (n + 1) * size) for n in range(2 * spec.heads)]
+            stored = f"{name}.q_proj", 2 * spec.heads * size
+            parts, gates = ([(*stored, rows[2 * n + x]) for n in heads.query] for x in (0, 1))
+            self.gate_proj = column_parallel(build, gates, spec.qkv_bias)
         if stores:
             sources = "kk" if spec.v_from_k else "kv"
             parts += [(f"{name}.{x}_proj", spec.kv_heads * size, kv) for x in sources]
@@ -80,10 +88,13 @@ class Attention(Weighted):
         q = self._project(x, inputs, cache, last_only)
         out = q.new_empty(q.shape)  # [T or S, H, D]
         if inputs.graph_break is not None:
-            inputs.graph_break(self.attend, q, cache, out)
+            inputs.graph_break(self.attend, (q,), cache, out)
         else:
             self.attend(q, cache, inputs, out, last_only)
-        return self.tp.sum(self.o_proj(out.flatten(1)))
+        if self.gate_proj is None:
+            return self.tp.sum(self.o_proj(out.flatten(1)))
+        gate = self.gate_proj(pick_tokens(x, inputs.last_tokens) if last_only else x)
+        return self.tp.sum(self.o_proj(self.kernels.gate_heads(out, gate, self.o_proj.rounding)))
 
     def attend(
         self, q: Tensor, cache: Tensor, inputs: Inputs, out: Tensor, last_only: bool = False

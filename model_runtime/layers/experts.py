@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from model_runtime.kernels.operands import Activations, Matrices, Quantized, Rounding, Scales
 from model_runtime.kernels.reference.products import real_values
 from model_runtime.layers.build import Build
+from model_runtime.layers.mlp import Mlp
 from model_runtime.weights.declared import Shard, Weight, Weighted, padding_to
 from model_specs.sharding import share
 from model_specs.spec import ExpertsSpec, FusedExperts, SeparateExperts
@@ -44,6 +45,7 @@ class Experts(Weighted):
     router: Tensor  # [experts, hidden]
     router_bias: Tensor | None
     output_scale: Tensor | None  # [experts]
+    shared_gate: Tensor | None  # [1, hidden]
 
     def __init__(
         self, build: Build, spec: ExpertsSpec, layer: str, router_apart: bool = False
@@ -51,17 +53,21 @@ class Experts(Weighted):
         """With `router_apart`, every call gives the router an input of its own."""
         routers = [f"{layer}.{name}" for name in spec.router_names]
         name = next(filter(build.is_stored, routers), routers[-1])
-        router = Shard(name, (spec.experts, build.spec.hidden_size))
+        hidden = build.spec.hidden_size
+        router = Shard(name, (spec.experts, hidden))
         scale = Shard(f"{layer}.{spec.output_scale_name}", (spec.experts,))
+        shared = spec.shared and Shard(f"{layer}.{spec.shared.name}_gate.weight", (1, hidden))
         super().__init__(
             router=Weight([router]),
             router_bias=Weight([router.bias]) if spec.router_bias else None,
             output_scale=Weight([scale]) if spec.output_scale_name else None,
+            shared_gate=Weight([shared]) if shared else None,
         )
         self.spec, self.tp, self.kernels = spec, build.tp, build.kernels
         gate_up, down = _shards(build, spec, layer)
         self.gate_up_proj = ExpertMatrices(build, spec, gate_up, spec.bias)
         self.down_proj = ExpertMatrices(build, spec, down, spec.bias and build.tp.rank == 0)
+        self.shared_expert = Mlp(build, spec.shared, layer) if spec.shared else None
         # The tokens that went to each expert in the last step.
         lines = torch.zeros(spec.experts, _LINE, dtype=torch.int32, device=build.tp.device)
         self.counts = lines[:, 0]
@@ -75,13 +81,19 @@ class Experts(Weighted):
             router_input = x.exact if isinstance(x, Quantized) else x
             assert router_input is not None
         spec, gate_up, down = self.spec, self.gate_up_proj.matrices, self.down_proj.matrices
+        routed = x
         if gate_up.in_fp8 and not isinstance(x, Quantized):
-            x = self.kernels.quantize(x, self._rounding)
+            routed = self.kernels.quantize(x, self._rounding)
         logits = nn.functional.linear(router_input, self.router, self.router_bias)
         routing = self.kernels.route(
             logits, spec.top_k, spec.renormalize, self.counts, self.output_scale
         )
-        return self.tp.sum(self.kernels.experts(x, routing, gate_up, down, spec.activation))
+        term = self.kernels.experts(routed, routing, gate_up, down, spec.activation)
+        if self.shared_expert is not None:
+            assert self.shared_gate is not None
+            weights = nn.functional.linear(router_input, self.shared_gate).sigmoid_()
+            term.addcmul_(self.shared_expert.term(x), weights)
+        return self.tp.sum(term)
 
 
 def _shards(build: Build, spec: ExpertsSpec, layer: str) -> tuple[list[Shard], list[Shard]]:

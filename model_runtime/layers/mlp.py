@@ -17,10 +17,10 @@ class Mlp(Weighted):
     def __init__(self, build: Build, spec: DenseSpec, layer: str) -> None:
         super().__init__()
         self.tp, self.kernels, self._activation = build.tp, build.kernels, spec.activation
-        units = share(spec.size, build.tp.size, build.tp.rank)
-        halves = [(f"{layer}.mlp.{half}_proj", spec.size, units) for half in ("gate", "up")]
+        name, units = f"{layer}.{spec.name}", share(spec.size, build.tp.size, build.tp.rank)
+        halves = [(f"{name}.{half}_proj", spec.size, units) for half in ("gate", "up")]
         self.gate_up_proj = column_parallel(build, halves, spec.bias)
-        self.down_proj = row_parallel(build, f"{layer}.mlp.down_proj", spec.size, units, spec.bias)
+        self.down_proj = row_parallel(build, f"{name}.down_proj", spec.size, units, spec.bias)
         self._output_rounding = self.down_proj.rounding
         self._may_fuse_gate = (
             build.fused
@@ -46,9 +46,14 @@ class Mlp(Weighted):
             )
 
     def forward(self, x: Activations) -> Tensor:
+        return self.tp.sum(self.term(x))
+
+    def term(self, x: Activations) -> Tensor:
+        """This rank's term of the ranks' sum."""
         # The fused product declines the steps for which it would be slower.
         gated: Activations | None = self._gated_product(x) if self._gated_product else None
         if gated is None:
             gate_up = self.gate_up_proj(x)
             gated = self.kernels.gated_activation(gate_up, self._output_rounding, self._activation)
-        return self.tp.sum(self.down_proj(gated))
+        term: Tensor = self.down_proj(gated)
+        return term

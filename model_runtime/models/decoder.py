@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from model_runtime.layers.attention import Attention
 from model_runtime.layers.build import Build
+from model_runtime.layers.delta_net import DeltaNet
 from model_runtime.layers.embedding import VocabularyShare
 from model_runtime.layers.experts import Experts
 from model_runtime.layers.layer_embeddings import LayerEmbeddings
@@ -21,8 +22,9 @@ from model_runtime.layers.rope import rope_table
 from model_runtime.layers.sandwich import SandwichLayer
 from model_runtime.step.inputs import Inputs
 from model_runtime.weights.declared import EMBEDDINGS, HEAD, Weighted
+from model_specs.cache_layout import kv_place
 from model_specs.rope import Rope
-from model_specs.spec import DenseSpec
+from model_specs.spec import AttentionSpec, DenseSpec
 
 
 class Model(Weighted):
@@ -42,16 +44,24 @@ class Model(Weighted):
         def cos_sin(rope: Rope, head_size: int) -> Tensor:
             return rope_table(rope, head_size, spec.context).to(tp.device)
 
-        self.layers = nn.ModuleList(
-            (SandwichLayer if layer.sandwich else Layer)(
-                build, index, cos_sin(layer.mixer.rope, layer.mixer.head_size)
-            )
-            for index, layer in enumerate(spec.layer_specs)
-        )
-        self._places = [(each.group, each.place) for each in self.attentions()]
-        # Of a prompt's tokens before the last, nothing reads more than the KV. So they leave in the
-        # last layer that stores any, unless a plugin may want to see them.
-        storing = [n for n, layer in enumerate(spec.layer_specs) if layer.mixer.kv_layer is None]
+        def layer(index: int) -> nn.Module:
+            mixer = spec.layer_specs[index].mixer
+            if not isinstance(mixer, AttentionSpec):
+                return Layer(build, index, DeltaNet(build, index))
+            table = cos_sin(mixer.rope, mixer.rotary_size or mixer.head_size)
+            if spec.layer_specs[index].sandwich:
+                return SandwichLayer(build, index, table)
+            return Layer(build, index, Attention(build, index, table))
+
+        self.layers = nn.ModuleList(map(layer, range(spec.layers)))
+        self._places = [kv_place(spec, index) for index in range(spec.layers)]
+        # Of a prompt's tokens before the last, nothing reads more than the KV and the state. So
+        # they leave in the last layer that stores any, unless a plugin may want to see them.
+        storing = [
+            index
+            for index, x in enumerate(spec.layer_specs)
+            if not isinstance(x.mixer, AttentionSpec) or x.mixer.kv_layer is None
+        ]
         self._last_wide = storing[-1] if build.fused else spec.layers - 1
         own = spec.layer_embeddings
         self.layer_embeddings = LayerEmbeddings(build, own) if own else None
@@ -101,17 +111,17 @@ class Model(Weighted):
 
 
 class Layer(nn.Module):
-    def __init__(self, build: Build, index: int, cos_sin: Tensor) -> None:
+    def __init__(self, build: Build, index: int, mixer: Attention | DeltaNet) -> None:
         super().__init__()
         spec, name = build.spec.layer_specs[index], f"model.layers.{index}"
-        attention = Attention(build, index, cos_sin)
         mlp: Mlp | Experts
         if isinstance(spec.mlp, DenseSpec):
             mlp = Mlp(build, spec.mlp, name)
         else:
             mlp = Experts(build, spec.mlp, name)
-        self.input_layernorm = Norm(build, f"{name}.input_layernorm", attention.rounding)
-        self.self_attn = attention
+        self.input_layernorm = Norm(build, f"{name}.input_layernorm", mixer.rounding)
+        self._mixer_name = "self_attn" if isinstance(mixer, Attention) else "linear_attn"
+        self.add_module(self._mixer_name, mixer)  # which a plugin may replace
         self.post_attention_layernorm = Norm(
             build, f"{name}.post_attention_layernorm", mlp.rounding
         )
@@ -121,7 +131,7 @@ class Layer(nn.Module):
         self, x: Tensor, residual: Tensor | None, inputs: Inputs, cache: Tensor, last_only: bool
     ) -> tuple[Tensor, Tensor]:
         x, total = self.input_layernorm(x, residual)
-        x = self.self_attn(x, inputs, cache, last_only)
+        x = getattr(self, self._mixer_name)(x, inputs, cache, last_only)
         x, total = self.post_attention_layernorm(
             x, total[inputs.last_tokens] if last_only else total
         )

@@ -15,6 +15,7 @@ from model_runtime.kernels.operands import FLAT_PIECE, Flat, Pages, Tiles
 from model_runtime.step.batch import Batch
 from model_runtime.step.chunks import Chunks
 from model_runtime.step.shared_prefixes import Ints, find_tiles
+from model_runtime.step.state import StateInputs
 
 # Decode attention cuts contexts into parts until about this many programs share the work, but
 # into no part shorter than _SHORTEST_PART tokens.
@@ -67,9 +68,12 @@ class Inputs:
     overlaps: bool  # there are decode rows and chunks, and their attention should run together
     last_tokens: Tensor  # [S]
     every_token: bool  # hidden states are wanted for all tokens, not only each sequence's last
+    state: StateInputs | None = None
     layer_embeddings: Tensor | None = None  # [T, layers, size]: set by a model that has them
     # Set while a piecewise graph is captured: it is given a layer's attention, in place of a call.
-    graph_break: Callable[[Callable[..., None], Tensor, Tensor, Tensor], None] | None = None
+    graph_break: Callable[[Callable[..., None], Sequence[Tensor], Tensor, Tensor], None] | None = (
+        None
+    )
 
     def advance(self, limits: Tensor, block_size: int) -> None:
         """Moves the first len(limits) rows on to the tokens that they drew, on the device.

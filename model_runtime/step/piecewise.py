@@ -25,7 +25,7 @@ SIZE_STEP = 128  # tokens
 class _Piece(NamedTuple):
     graph: torch.cuda.CUDAGraph
     attend: Callable[..., None]  # follows the graph, and takes the rest
-    q: Tensor
+    operands: list[Tensor]  # with a row for each token, like `out`
     cache: Tensor
     out: Tensor
 
@@ -48,9 +48,9 @@ class _Recording:
 
     def replay(self, inputs: Inputs) -> Tensor:
         tokens = len(inputs.tokens)
-        for graph, attend, q, cache, out in self._pieces:
+        for graph, attend, operands, cache, out in self._pieces:
             graph.replay()
-            attend(q[:tokens], cache, inputs, out[:tokens])
+            attend(*(x[:tokens] for x in operands), cache, inputs, out[:tokens])
         self._last.replay()
         return self._hidden[:tokens]
 
@@ -58,9 +58,12 @@ class _Recording:
         self._last = torch.cuda.CUDAGraph()
         self._last.capture_begin(self._memory, capture_error_mode="thread_local")
 
-    def _break(self, attend: Callable[..., None], q: Tensor, cache: Tensor, out: Tensor) -> None:
+    def _break(
+        self, attend: Callable[..., None], operands: Sequence[Tensor], cache: Tensor, out: Tensor
+    ) -> None:
         self._last.capture_end()
-        self._pieces.append(_Piece(self._last, attend, _unowned(q), cache, _unowned(out)))
+        views = list(map(_unowned, operands))
+        self._pieces.append(_Piece(self._last, attend, views, cache, _unowned(out)))
         self._begin()
 
 

@@ -40,8 +40,11 @@ from model_specs.step_sizes import (
     step_sizes,
 )
 from protocol.config import Config, Placement
+from protocol.errors import UsageError
 
 log = logging.getLogger(__name__)
+
+_STATE_SIZES = {16, 32, 64, 128}
 
 
 class Forward(NamedTuple):
@@ -61,6 +64,8 @@ class Runner:
         self.config, self.placement, self.tp = config, placement, tp
         device = describe_device(placement, tp)
         self.spec = spec = widen_without_fp8(config, load_spec(config), device)
+        if spec.has_state:
+            raise UsageError(f"model {config.model} has recurrent layers, which cannot run yet")
         check_format(config, spec, device)
         self.dtype: torch.dtype = getattr(torch, choose_dtype(config, spec, device))
         check_fits(config, spec, tp.size, device)
@@ -265,6 +270,8 @@ def _choose_kernels(spec: ModelSpec, tp: TensorParallel, dtype: torch.dtype) -> 
         return REFERENCE
     if odd := spec.head_sizes - {16, 32, 64, 128, 256, 512}:
         log.warning("no Triton kernels for head size %d: this is slow", min(odd))
+    elif odd := {n for x in spec.recurrences for n in (x.key_size, x.value_size)} - _STATE_SIZES:
+        log.warning("no Triton kernels for recurrent heads of size %d: this is slow", min(odd))
     elif 512 in spec.head_sizes and dtype.itemsize > 2:
         log.warning("no Triton kernels for head size 512 in %s: this is slow", dtype)
     elif spec.has_experts and spec.hidden_size % 16:

@@ -110,6 +110,7 @@ class Weight(NamedTuple):
     format: NumberFormat | None = None  # None keeps it in the model's dtype
     matrices: int | None = None  # the rows are those of so many matrices, which are stacked
     vectors: bool = False  # the shards are biases of such matrices, and stand side by side
+    in_float32: bool = False  # instead of the model's dtype
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         """This copies even a lone part, which may be a view of a larger tensor."""

@@ -66,7 +66,8 @@ def _load(module: nn.Module, read: Callable[[Shard], Stored], dtype: torch.dtype
                 module.register_parameter(name, None)
                 continue
             parts = map(read, weight.shards)
-            values, scales = (weight.format or PLAIN).assemble(weight, parts, dtype)
+            kept_as = torch.float32 if weight.in_float32 else dtype
+            values, scales = (weight.format or PLAIN).assemble(weight, parts, kept_as)
             module.register_parameter(name, _parameter(values))
             if isinstance(scales, GroupScales):
                 setattr(module, f"{name}_scale", scales)

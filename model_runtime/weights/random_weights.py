@@ -11,6 +11,14 @@ from model_runtime.weights.formats.four_bit_readers import Matrix
 from model_runtime.weights.formats.plain import widen
 from model_specs.spec import ExpertsSpec, FourBitSpec, FusedExperts, ModelSpec
 
+# As in trained models, some heads forget within a few tokens and others within thousands.
+_DELTA_NET = {
+    "A_log": (0.0, 0.5),
+    "dt_bias": (-4.5, 1.5),
+    "conv1d.weight": (0.0, 0.5),
+    "norm.weight": (1.0, 0.02),
+}
+
 
 def _distribution(name: str, spec: ModelSpec) -> tuple[float, float]:
     """The mean and the deviation of a tensor's values.
@@ -24,10 +32,12 @@ def _distribution(name: str, spec: ModelSpec) -> tuple[float, float]:
         return 0.0, 4.0 / spec.multipliers.embedding * (4 if first.sandwich else 1)
     if spec.has_experts and spec.tied_embeddings and name == "model.norm.weight":
         return 0.0, 0.1  # with positive weights, every token would be sure to be followed by itself
-    if "q_norm" in name and first.mixer.scale == 1:  # or each query would see a single key
-        return first.mixer.head_size**-0.5, 0.002
+    if "q_norm" in name and spec.attentions[0].scale == 1:  # or each query would see a single key
+        return spec.head_size**-0.5, 0.002
+    if own := _DELTA_NET.get(name.partition(".linear_attn.")[2]):
+        return own
     if "norm" in name or name.endswith(("scale", "layer_scalar")):
-        return 1.0, 0.02
+        return 1.0 - spec.norm_offset, 0.02
     return 0.0, 0.2 if name.endswith("experts.down_proj") else 0.02
 
 

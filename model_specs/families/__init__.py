@@ -11,7 +11,10 @@ from model_specs.families.mistral import Mistral
 from model_specs.families.mixtral import Mixtral
 from model_specs.families.qwen2 import Qwen2
 from model_specs.families.qwen3 import Qwen3
+from model_specs.families.qwen3_5 import Qwen3_5
+from model_specs.families.qwen3_5_moe import Qwen3_5Moe
 from model_specs.families.qwen3_moe import Qwen3Moe
+from model_specs.families.qwen3_next import Qwen3Next
 
 FAMILIES: dict[str, type[Family]] = {
     "gemma3": Gemma3,
@@ -29,5 +32,10 @@ FAMILIES: dict[str, type[Family]] = {
     "mixtral": Mixtral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5": Qwen3_5,
+    "qwen3_5_text": Qwen3_5,
+    "qwen3_5_moe": Qwen3_5Moe,
+    "qwen3_5_moe_text": Qwen3_5Moe,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_next": Qwen3Next,
 }

@@ -4,7 +4,7 @@ from model_specs.families.base import Count, Size
 from model_specs.families.qwen3 import Qwen3
 from model_specs.spec import ExpertsSpec, FusedExperts, LayerSpec, SeparateExperts
 
-_NAMES = (
+EXPERT_NAMES = (
     SeparateExperts(
         gate="mlp.experts.{}.gate_proj.weight",
         up="mlp.experts.{}.up_proj.weight",
@@ -35,7 +35,7 @@ class Qwen3Moe(Qwen3, frozen=True, kw_only=True):
             size=self.moe_intermediate_size,
             renormalize=self.norm_topk_prob,
             router_names=("mlp.gate.weight",),
-            expert_names=_NAMES,
+            expert_names=EXPERT_NAMES,
         )
         return LayerSpec(self.normed_attention(index), experts)
 

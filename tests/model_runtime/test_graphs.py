@@ -224,7 +224,7 @@ class Layers:
         x = torch.stack([inputs.tokens, inputs.positions], 1)
         for cache in ("first", "second"):
             out = x.new_empty(x.shape)
-            inputs.graph_break(self._attend, x, cache, out)
+            inputs.graph_break(self._attend, [x], cache, out)
             x = 10 * out
         return x
 

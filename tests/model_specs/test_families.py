@@ -20,6 +20,7 @@ LEAST = {
     "num_hidden_layers": 2,
     "num_attention_heads": 32,
 }
+HYBRID = {"model_type": "qwen3_5", "full_attention_interval": 2}
 
 
 def spec_of(folder, **source):
@@ -28,14 +29,18 @@ def spec_of(folder, **source):
 
 
 def test_every_family_has_a_small_model_in_the_tests():
-    tested = {settings.get("family", "Llama") for settings in tiny_models.FAMILIES.values()}
+    tested = {
+        settings.get("family", "Llama")
+        for settings in (tiny_models.FAMILIES | tiny_models.HYBRID).values()
+    }
     assert tested == {family.__name__ for family in FAMILIES.values()}
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_absent_keys_mean_what_they_do_in_transformers(tmp_path, kind):
-    assumed = transformers.AutoConfig.for_model(kind, **LEAST).to_dict()
-    assert spec_of(tmp_path, model_type=kind) == spec_of(tmp_path, **assumed)
+    least = LEAST | {"num_hidden_layers": 4}  # a hybrid has attention in its fourth layer
+    assumed = transformers.AutoConfig.for_model(kind, **least).to_dict()
+    assert spec_of(tmp_path, model_type=kind, **least) == spec_of(tmp_path, **assumed)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +106,12 @@ def test_sparse_prefill_caps_the_context_at_a_window_or_refuses_the_family(tmp_p
         ({"hidden_act": "gelu"}, "activation gelu"),
         ({"num_experts_per_tok": 200}, "200 of only 128 experts"),
         ({"decoder_sparse_step": 0}, "decoder_sparse_step"),
+        ({"model_type": "qwen3_5"}, "no layer has attention"),
+        (HYBRID | {"layer_types": ["full_attention"]}, "layer_types is shorter"),
+        (HYBRID | {"layer_types": ["full_attention", "mamba"]}, "mamba.*layer_types"),
+        (HYBRID | {"linear_num_key_heads": 5}, r"\(32\) is no multiple of linear_num_key_heads"),
+        (HYBRID | {"partial_rotary_factor": 0.1}, "partial_rotary_factor leaves it 25"),
+        (HYBRID | {"output_gate_type": "sigmoid"}, "output_gate_type"),
         ({"model_type": ["llama"]}, "supported types"),
     ],
 )

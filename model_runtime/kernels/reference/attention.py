@@ -30,8 +30,10 @@ def rope_and_store(
 ) -> Tensor:
     """Rotates q and k, writes k and v to the cache and returns q [T, H, D]. May overwrite qkv.
 
-    qkv is [T, H + 2G, D], and cos_sin [position, D] holds the cosines and then the sines. A slot is
-    block * block_size + token; -1 marks padding. `norms` are weights for an RMSNorm of q and of k.
+    qkv is [T, H + 2G, D]. cos_sin [position, R] holds the cosines and then the sines, for the first
+    R values of a head; the others do not turn.
+    A slot is block * block_size + token; -1 marks padding.
+    `norms` are weights for an RMSNorm of q and of k.
     Attention divides its scores by sqrt(D), so a model with another scale has it in `q_scale`.
     `v_norm` is an RMSNorm of v, with no weight. Without a cache, G is 0.
     """
@@ -43,8 +45,9 @@ def rope_and_store(
         pairs = zip((q, k), norms, strict=True)
         qk = torch.cat([rms_norm(x, weight, eps) for x, weight in pairs if weight is not None], 1)
     cos, sin = cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
-    low, high = qk.chunk(2, dim=-1)
-    qkv[:, : heads + groups] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    low, high, still = qk.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    turned = low * cos - high * sin, high * cos + low * sin
+    qkv[:, : heads + groups] = torch.cat([*turned, still], dim=-1)
     if q_scale != 1:
         q *= q_scale
     if cache is None:

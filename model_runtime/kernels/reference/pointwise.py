@@ -65,3 +65,21 @@ def gated_activation(
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
             product = gate * (alpha * gate).sigmoid() * (up + 1)
     return quantize(product, rounding) if rounding else product
+
+
+def gate_heads(
+    x: Tensor,
+    gate: Tensor,
+    rounding: Rounding | None = None,
+    norm: Tensor | None = None,
+    eps: float = 0.0,
+) -> Activations:
+    """Heads' outputs x [T, H, D] times the sigmoid of gate [T, H * D], whose rows may lie apart.
+
+    With the weight of a `norm` [D], it is each head's RMSNorm times the SiLU of the gate.
+    """
+    if norm is None:
+        product = x.flatten(1) * gate.sigmoid()
+    else:
+        product = rms_norm(x, norm, eps).flatten(1) * F.silu(gate)
+    return quantize(product, rounding) if rounding else product

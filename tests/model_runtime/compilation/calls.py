@@ -11,18 +11,20 @@ from model_runtime.kernels.four_bit_product import reorder
 from model_runtime.kernels.gated_product import gated_product
 from model_runtime.kernels.operands import (
     FP8,
+    DeltaWeights,
     Flat,
     GroupScales,
     Matrices,
     Pages,
     Quantized,
     Routing,
+    Segments,
     Tiles,
 )
 from model_runtime.kernels.reference.sparse import Index
 from model_runtime.step.chunks import Chunk
 from model_specs.quantization import BLOCK
-from model_specs.spec import SILU
+from model_specs.spec import SILU, DeltaNetSpec
 
 KERNELS, SPARSE = triton_kernels(), sparse_kernels(triton=True)
 BF16 = torch.bfloat16
@@ -48,10 +50,11 @@ def _paged(dtype, kv, size, page, group):
     return empty(dtype, 16, 2 * group, size), empty(kv, 2, 4, 2, page, size), pages
 
 
-def rope(dtype, kv, size, page, group):
+def rope(dtype, kv, size, page, group, turning=None):
     _, cache, _ = _paged(dtype, kv, size, page, group)
     qkv, norm = empty(dtype, 16, 2 * group + 4, size), empty(dtype, size)
-    KERNELS.rope_and_store(qkv, floats(16, size), ints(16), ints(16), cache, (norm, norm), 1e-6)
+    cos_sin = floats(16, turning or size)
+    KERNELS.rope_and_store(qkv, cos_sin, ints(16), ints(16), cache, (norm, norm), 1e-6)
 
 
 def decode(*shape, splits=1, tiled=False, overlaps=False):
@@ -99,6 +102,27 @@ def attention(*shape):
     prefill(*shape)
     probe(*shape)
     sparse(*shape)
+
+
+def delta_rule(dtype, size=128, heads=32, key_heads=16):
+    spec = DeltaNetSpec(
+        heads=heads, key_heads=key_heads, key_size=size, value_size=size, conv_size=4
+    )
+    channels = (2 * key_heads + heads) * size
+    weights = DeltaWeights(spec, empty(dtype, 4, channels), floats(heads), floats(heads))
+    qkv, gates = (
+        empty(dtype, 16, channels + heads * size)[:, :channels],
+        empty(dtype, 16, 2 * heads),
+    )
+    given = qkv, gates, weights, floats(2, heads, spec.record_size(dtype.itemsize))
+    out, segments = empty(dtype, 16, heads, size), Segments(ints(16), ints(16), ints(16, 2))
+    KERNELS.delta_decode(*given, ints(16), out)
+    KERNELS.delta_prefill(*given, segments, ints(16), ints(16), out)
+
+
+def gate_heads(dtype, heads, size, rounding, normed=True):
+    x = empty(dtype, 16, heads, size)
+    KERNELS.gate_heads(x, x.flatten(1), rounding, x[0, 0] if normed else None, 1e-6)
 
 
 class FourBit(NamedTuple):
