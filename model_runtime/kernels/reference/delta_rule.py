@@ -63,7 +63,7 @@ def delta_prefill(
         state, window = read_records(before, weights.spec, qkv.dtype)
         inputs = torch.cat([window, _by_head(qkv[rows], weights)], dim=-2)
         operands = *_convolve(inputs, weights), *_open(gates[rows], weights)
-        tiles = zip(*(x.split(TILE, dim=1) for x in operands), strict=True)
+        tiles = zip(*(torch.split(x, TILE, dim=1) for x in operands), strict=True)
         out[rows] = torch.cat([_add_tile(state, *x) for x in tiles], dim=1).transpose(0, 1)
         if target >= 0:
             _write_records(records[target], weights.spec, state, inputs[:, size:])
