@@ -68,6 +68,7 @@ def _delta_decode(
     biases_ptr: tl.tensor,
     records_ptr: tl.tensor,
     slots_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,  # [T, H, 2, K]
     out_ptr: tl.tensor,
     H: tl.constexpr,
     G: tl.constexpr,
@@ -84,6 +85,7 @@ def _delta_decode(
     token, head = (tl.program_id(0) // H).to(tl.int64), tl.program_id(0) % H
     key, value, entry = tl.arange(0, K), tl.arange(0, V), tl.arange(0, PENDING)
     out_ptr += (token * H + head) * V
+    scratch_ptr += (token * H + head) * 2 * K
     slot = tl.load(slots_ptr + token)
     if slot < 0:
         tl.store(out_ptr + value, 0.0)
@@ -129,35 +131,39 @@ def _delta_decode(
     keys = keys.to(tl.float32) * tl.exp(fades)[:, None]
     known = tl.sum(updates * tl.sum(keys * k[None, :], 1)[:, None], 0)
     out = tl.sum(updates * tl.sum(keys * q[None, :], 1)[:, None], 0)
-    tl.debug_barrier()  # all threads have read the window
+    # Every thread needs all of q and k, which the cache hands out faster than shuffles would.
+    tl.store(scratch_ptr + key, q)
+    tl.store(scratch_ptr + K + key, k)
+    tl.debug_barrier()  # and all threads have read the window
     _slide(window_ptr, q_inputs, OWN, TAPS)
     _slide(window_ptr + K, k_inputs, OWN, TAPS)
     _slide(window_ptr + 2 * K, v_inputs, OWN, TAPS)
 
     # And what they find in the state. A full list is folded in on the way, so one read serves both.
-    new_fade = tl.where(pending > 0, fade, 0.0) + log_decay
-    faded_k, faded_q = k * tl.exp(new_fade), q * tl.exp(new_fade)
+    by_q, by_k = tl.zeros((V,), tl.float32), tl.zeros((V,), tl.float32)
     for first in range(0, K, ROWS):
         row = first + tl.arange(0, ROWS)
         state_ptr = record + row[:, None] * V + value[None, :]
         state = tl.load(state_ptr)
+        q_part, k_part = tl.load(scratch_ptr + row), tl.load(scratch_ptr + K + row)
         if folds:
             state *= tl.exp(fade)
-            for n in tl.static_range(PENDING):
+            for n in range(PENDING):
                 left = tl.exp(tl.load(record + AT.fades + n))
-                update = tl.load(record + AT.updates + n * V + value[None, :]) * left
-                state += tl.load(keys_ptr + n * K + row[:, None]).to(tl.float32) * update
+                waiting = tl.load(record + AT.updates + n * V + value) * left
+                state += tl.load(keys_ptr + n * K + row).to(tl.float32)[:, None] * waiting[None, :]
             tl.store(state_ptr, state)
-        known += tl.sum(state * tl.gather(faded_k, row, 0)[:, None], 0)
-        out += tl.sum(state * tl.gather(faded_q, row, 0)[:, None], 0)
+        by_q += tl.sum(state * q_part.to(tl.float32)[:, None], 0)
+        by_k += tl.sum(state * k_part.to(tl.float32)[:, None], 0)
 
-    update = beta * (v - known)
-    tl.store(out_ptr + value, out + tl.sum(q * k) * update)
+    fade = tl.where(pending > 0, fade, 0.0) + log_decay
+    update = beta * (v - known - by_k * tl.exp(fade))
+    tl.store(out_ptr + value, out + by_q * tl.exp(fade) + tl.sum(q * k) * update)
     tl.debug_barrier()  # all threads have read the list
     tl.store(keys_ptr + pending * K + key, k)
     tl.store(record + AT.updates + pending * V + value, update)
     tl.store(record + AT.fades + entry, fades)
-    tl.store(record + AT.fade, new_fade)
+    tl.store(record + AT.fade, fade)
     tl.store(record + AT.pending, pending + 1.0)
 
 
@@ -173,6 +179,7 @@ def delta_decode(
         weights.biases,
         records,
         slots,
+        qkv.new_empty(len(qkv), len(weights.rates), 2, spec.key_size),
         out,
         **layout(qkv, weights, records),
         QKV_STRIDE=qkv.stride(0),

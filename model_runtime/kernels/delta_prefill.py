@@ -28,12 +28,22 @@ _TILE, _HALVINGS = tl.constexpr(TILE), tl.constexpr(TILE.bit_length() - 1)
 
 class Tiling(NamedTuple):
     values: int  # the state's columns in one program of the scan
-    warps: int
+    warps: int  # of the scan, like the stages
     stages: int
-    convolve_warps: int = 8
+    # Limits for a thread, which let a multiprocessor hold a third program.
+    convolve_registers: int | None = None
+    solve_registers: int | None = None
 
 
-HOPPER_TILING, _OTHER_TILING, _WIDE_TILING = Tiling(64, 4, 2), Tiling(64, 4, 1), Tiling(16, 8, 1)
+HOPPER_TILING = Tiling(64, 4, 2, 80, 168)
+_OTHER_TILING, _WIDE_TILING = Tiling(64, 4, 1), Tiling(32, 4, 1)
+
+
+@triton.jit
+def _dot(left: tl.tensor, right: tl.tensor, added: tl.tensor = None) -> tl.tensor:
+    """In float32 too it is on the tensor cores: plain multiplications take a minute to compile."""
+    precision: tl.constexpr = "tf32x3" if left.dtype == tl.float32 else "ieee"
+    return tl.dot(left, right, added, input_precision=precision)
 
 
 @triton.jit
@@ -165,12 +175,12 @@ def _invert(lower: tl.tensor) -> tl.tensor:
     inverse = tl.where(row == column, 1.0, tl.where(row ^ column == 1, -lower, 0.0)).to(lower.dtype)
     for level in range(1, _HALVINGS):
         corners = tl.where((row ^ column) >> level == 1, lower, 0.0).to(lower.dtype)
-        left = tl.dot(inverse, corners, input_precision="ieee").to(lower.dtype)
-        inverse -= tl.dot(left, inverse, input_precision="ieee").to(lower.dtype)
+        left = _dot(inverse, corners).to(lower.dtype)
+        inverse -= _dot(left, inverse).to(lower.dtype)
     return inverse
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["gates_ptr"])
 def _solve(
     mixed_ptr: tl.tensor,
     gates_ptr: tl.tensor,
@@ -215,9 +225,9 @@ def _solve(
     q_ptr += row * CHANNELS + tl.arange(0, K)[None, :]
     q, k = tl.load(q_ptr, real[:, None], 0.0), tl.load(q_ptr + G * K, real[:, None], 0.0)
     matrices_ptr += (first * H + head) * 2 * _TILE + row * H * 2 * _TILE + column
-    found = tl.dot(q, tl.trans(k), input_precision="ieee") * between
+    found = _dot(q, tl.trans(k)) * between
     tl.store(matrices_ptr + _TILE, found, real[:, None])
-    overlaps = tl.dot(k, tl.trans(k), input_precision="ieee") * between * beta[:, None]
+    overlaps = _dot(k, tl.trans(k)) * between * beta[:, None]
     lower = tl.where(row > column, overlaps, 0.0)
     if k.dtype != tl.float32:
         lower = lower.to(tl.float16)
@@ -290,13 +300,13 @@ def _scan(
         fade = tl.load(fades_ptr + (at + count - 1) * H + head)
 
         narrow, kept = state.to(dtype), tl.exp(fades)
-        known = tl.dot(narrow, tl.trans(k), input_precision="ieee") * kept
-        out = tl.dot(narrow, tl.trans(q), input_precision="ieee") * kept
+        known = _dot(narrow, tl.trans(k)) * kept
+        out = _dot(narrow, tl.trans(q)) * kept
         unknown = (tl.trans(v).to(tl.float32) - known).to(dtype)
-        updates = tl.dot(unknown, tl.trans(solved), input_precision="ieee")
-        out = tl.dot(updates.to(dtype), tl.trans(found), out, input_precision="ieee")
+        updates = _dot(unknown, tl.trans(solved))
+        out = _dot(updates.to(dtype), tl.trans(found), out)
         lasting = (updates * tl.exp(fade - fades)).to(dtype)
-        state = tl.dot(lasting, k, state * tl.exp(fade), input_precision="ieee")
+        state = _dot(lasting, k, state * tl.exp(fade))
         of_out = (token[None, :] * H + head) * V + value[:, None]
         tl.store(out_ptr + at * H * V + of_out, out, token[None, :] < count)
 
@@ -329,10 +339,20 @@ def delta_prefill(
         QKV_STRIDE=qkv.stride(0),
         TAPS=spec.conv_size,
         TAPS_PADDED=1 << (spec.conv_size - 1).bit_length(),
-        num_warps=tiling.convolve_warps,
+        num_warps=8,
+        maxnreg=tiling.convolve_registers,
     )
     _solve[(len(tiles) * heads,)](
-        mixed, gates, weights.rates, weights.biases, matrices, fades, pending, *places, **shape
+        mixed,
+        gates,
+        weights.rates,
+        weights.biases,
+        matrices,
+        fades,
+        pending,
+        *places,
+        **shape,
+        maxnreg=tiling.solve_registers,
     )
     values = min(tiling.values, spec.value_size)
     _scan[(len(sizes) * heads * spec.value_size // values,)](
