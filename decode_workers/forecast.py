@@ -32,14 +32,15 @@ class Forecast:
     """Free pages over time. A tick is as many steps as a block has tokens.
 
     In each tick a sequence takes one more block in every group of layers, until it has a whole
-    window of its own there. When it ends, it gives back all that it does not share.
+    window of its own there. When it ends, it gives back its state and all that it does
+    not share.
     """
 
     def __init__(self, cache: CacheManager, ticks_left: list[int], own_blocks: list[int]) -> None:
-        self._groups = cache.groups
+        self._groups, self._state_pages = cache.groups, cache.state_pages
         ticks, own = np.array(ticks_left, np.int64), np.array(own_blocks, np.int64)
         horizon = int(ticks.max(initial=0)) + 2
-        change = np.zeros(horizon)
+        change = np.bincount(ticks + 1, minlength=horizon) * float(cache.state_pages)
         for group in self._groups:
             held, every = np.minimum(own, group.span), group.per_page
             now, at_end = -(-held // every), -(-np.minimum(held + ticks, group.span) // every)
@@ -54,7 +55,9 @@ class Forecast:
 
     def growth(self, pages: int, ticks: int) -> NDArray[np.float64]:
         """The most pages that a sequence which starts with `pages` has added by each tick."""
-        own = int(pages / sum(1 / group.per_page for group in self._groups))
+        own = int(
+            max(pages - self._state_pages, 0) / sum(1 / group.per_page for group in self._groups)
+        )
         added = np.zeros(ticks + 1)
         for group in self._groups:
             # Even a whole window takes one more block, if it began at the start of one.

@@ -125,6 +125,8 @@ class DecodeScheduler:
                 forecast.claim(
                     others * self._cache.fork_cost(), others * growth_of(0, ticks), force=True
                 )
+            if ticks == 1:  # charging a short answer for a whole tick would idle the pool
+                steps = min(steps, seq_group.max_tokens + 1)
             self._pacer.spend(cost, growth[-1] * len(seq_group.choices), steps)
             seats, alone = seats - len(seq_group.choices), False
             return True

@@ -1,6 +1,7 @@
 """Block copies that stay out of the model's way: on a GPU they run on a stream of their own."""
 
 import asyncio
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -33,13 +34,12 @@ def as_bytes(tensor: torch.Tensor) -> np.ndarray:
 
 
 def block_bytes(pool: KvPool, heads: range) -> int:
-    layers, _, _, _, block_size, head_size = pool.data.shape
-    return layers * 2 * len(heads) * block_size * head_size * pool.data.itemsize
+    return math.prod(shape_like(pool, 1, len(heads))) * pool.data.itemsize
 
 
 def shape_like(pool: KvPool, blocks: int, heads: int) -> tuple[int, ...]:
-    layers, _, _, _, block_size, head_size = pool.data.shape
-    return (layers, 2, blocks, heads, block_size, head_size)
+    layers, halves, _, _, block_size, head_size = pool.data.shape
+    return (layers, halves, blocks, heads, block_size, head_size)
 
 
 class Copier:

@@ -34,8 +34,8 @@ def gather_kernel(
 def gather(source: torch.Tensor, target: torch.Tensor, pairs: torch.Tensor) -> None:
     """The kernel for `kv_transfer.copier.gather`."""
     source, target = source.view(torch.int16), target.view(torch.int16)  # any dtype, as bits
-    layers, _, _, heads, block_size, head_size = source.shape
+    layers, halves, _, heads, block_size, head_size = source.shape
     run = heads * block_size * head_size
-    grid = (len(pairs) * triton.cdiv(run, TILE), layers * 2)
+    grid = (len(pairs) * triton.cdiv(run, TILE), layers * halves)
     strides = (*source.stride()[1:3], *target.stride()[1:3])
     gather_kernel[grid](source, target, pairs, *strides, run, TILE=TILE)

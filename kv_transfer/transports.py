@@ -83,7 +83,7 @@ class IpcTransport:
     def __init__(self, route: Route, handle: wire.IpcHandle) -> None:
         offer, offered = route.offer, range(*route.offer.heads)
         shape = shape_like(route.pool, offer.blocks, len(offered))
-        planes = 2 * offer.plane_stride, offer.plane_stride
+        planes = shape[1] * offer.plane_stride, offer.plane_stride
         strides = (*planes, offer.block_stride, math.prod(shape[4:]), shape[5], 1)
         self._route = route
         self._heads = head_slice(route.heads, offered)

@@ -6,7 +6,8 @@
     Expose -> Exposed                   NIXL: once, to connect to the pool
     Locate -> Located, Check -> Holding     both: before and after the copy of each piece
 
-A rank has a pool for each group of layers. Reads and Locates name theirs by its number.
+A rank has a pool for each group of layers, and one whose blocks are the slots of recurrent state.
+Reads and Locates name theirs by its number.
 A Check of no tickets is the heartbeat. The first frame is (call number, message) in MessagePack.
 """
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from model_specs.cache_layout import state_group
 from model_specs.delta_record import TILE
 from model_specs.four_bit import MOST_WIDENED, WIDEN_FROM_ROWS, WIDEN_FROM_TOKENS
 from model_specs.memory import cuda_margin, kept, weight_bytes
@@ -37,13 +38,17 @@ def step_sizes(config: Config, spec: ModelSpec, tp: int, device: Device) -> Step
         # Only a round's first step has a chunk, so a usual one would starve decode of rows.
         chunk *= min(config.decode_steps, 4)
     sequences = efficient_sequences(spec) if on_gpu else _CPU_SEQUENCES
+    size = ITEM_SIZES[choose_dtype(config, spec, device)]
+    room = device.memory - cuda_margin(tp) - weight_bytes(spec, tp, size)
+    if on_gpu and (state := state_group(spec, size)):  # seats without a state only cost logits
+        states = max(room // (state.layers * state.slot_bytes(tp)), 1)
+        sequences = min(sequences, states + -states % _FEWEST_SEQUENCES)
     chunk, sequences = config.prefill_chunk or chunk, config.max_sequences or sequences
 
     def sizes() -> StepSizes:
         return StepSizes(chunk, sequences, config.max_sequences or min(sequences, _MOST_PROMPTS))
 
-    size = ITEM_SIZES[choose_dtype(config, spec, device)]
-    budget = (device.memory - cuda_margin(tp) - weight_bytes(spec, tp, size)) * _STEP_SHARE
+    budget = room * _STEP_SHARE
     while on_gpu and not config.max_sequences and sequences > _FEWEST_SEQUENCES:
         if logit_bytes(spec, sizes(), tp, size) <= budget:
             break

@@ -95,9 +95,12 @@ class PrefillScheduler:
         return min(max(int(4 * self._chunk_size / self._typical_tokens), 4), 4096)
 
     def add(self, seq_group: SequenceGroup, keep: bool) -> None:
-        (self._waiting.appendleft if seq_group.urgent else self._waiting.append)((seq_group, keep))
+        self._enqueue(seq_group, keep, first=seq_group.urgent)
 
     def abort(self, is_aborted: Callable[[int], bool]) -> None:
+        for seq_group, _ in self._waiting:
+            if is_aborted(seq_group.attempt):
+                self._dequeued(seq_group)
         self._waiting = deque(each for each in self._waiting if not is_aborted(each[0].attempt))
         for attempt in list(filter(is_aborted, self._started)):
             self._discard(self._started.pop(attempt))
@@ -112,7 +115,7 @@ class PrefillScheduler:
             self._report(Preempted(seq_group.attempt, list(seq_group.choices)))
         elif (prompt := self._unfinished) and prompt.stalled:
             self._discard(self._started.pop(prompt.seq_group.attempt))
-            self._waiting.appendleft((prompt.seq_group, prompt.keep))
+            self._enqueue(prompt.seq_group, prompt.keep, first=True)
             self._unfinished = None
         else:
             return False
@@ -144,14 +147,22 @@ class PrefillScheduler:
             step.steps_left = 1
         return partial(self._take, chunks) if chunks else None
 
+    def _enqueue(self, seq_group: SequenceGroup, keep: bool, first: bool) -> None:
+        (self._waiting.appendleft if first else self._waiting.append)((seq_group, keep))
+        if not _is_scored(seq_group):
+            self._cache.enqueue(seq_group.prompt_ids)
+
+    def _dequeued(self, seq_group: SequenceGroup) -> None:
+        if not _is_scored(seq_group):
+            self._cache.dequeue(seq_group.prompt_ids)
+
     def _start(self, step: Step) -> Prompt | None:
         """Starts the next prompt, if there is room for all of it."""
         if not self._waiting or self._decode.starved:
             return None
         cache, (seq_group, keep) = self._cache, self._waiting[0]
         tokens, sparse = seq_group.tokens_so_far(), cache.is_sparse(seq_group.prompt_ids)
-        sampling = seq_group.request.sampling
-        scored = sampling.echo and sampling.logprobs is not None
+        scored = _is_scored(seq_group)
         # A cached token has no logits, and the last one's are always needed.
         match = cache.match([] if scored else tokens[:-1], sparse, seq_group.final_length)
         if (needed := cache.prefill_cost(match, len(tokens), self._chunk_size)) > cache.free:
@@ -162,6 +173,7 @@ class PrefillScheduler:
             return None
 
         self._waiting.popleft()
+        self._dequeued(seq_group)
         kv, cached = cache.start_prefill(match, len(tokens), step.batch), match.tokens
         seq_group.cached_tokens = min(cached, len(seq_group.prompt_ids))
         seq_group.prompt_scores = [] if scored else None
@@ -205,11 +217,7 @@ class PrefillScheduler:
         self.computed_tokens += size
 
         self._unfinished = prompt if end < len(prompt.tokens) else None
-        # Each layer writes all of a step's KV before it reads any, so even the next prompt in
-        # this step may use these blocks.
-        done = end - end % self._cache.block_size if self._unfinished else end
-        self._cache.remember(prompt.kv, prompt.tokens[:done], prompt.sparse, seq_group.attempt)
-        self._cache.slide(prompt.kv, end)
+        self._cache.add_chunk(batch, prompt.kv, prompt.tokens, prompt.sparse, seq_group.attempt)
         if self._unfinished is None:
             # The sequence group keeps its choices: decode rebuilds their state from their tokens.
             choices = dict(seq_group.choices)
@@ -285,3 +293,8 @@ class PrefillScheduler:
             self._held.release(prompt.seq_group.attempt)
         else:
             self._cache.release(prompt.kv)
+
+
+def _is_scored(seq_group: SequenceGroup) -> bool:
+    sampling = seq_group.request.sampling
+    return sampling.echo and sampling.logprobs is not None

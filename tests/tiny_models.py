@@ -119,7 +119,9 @@ HYBRID = {
     },
 }
 # A small model of each family, as settings of `save_model`.
-FAMILIES = WINDOWED | {
+FAMILIES = {
+    **WINDOWED,
+    **HYBRID,
     "granite": {"family": "Granite", "attention_bias": True, "mlp_bias": True, **GRANITE},
     "granitemoe": {
         "family": "GraniteMoe",

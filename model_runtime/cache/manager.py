@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from model_runtime.cache.pages import PageAllocator
 from model_runtime.cache.prefix_cache import MISSING, Node, PrefixCache
+from model_runtime.cache.snapshots import Snapshot
 from model_runtime.cache.tables import BlockGroup, BlockTable, SequenceKv
 from model_runtime.step.batch import Batch
 from model_specs.cache_layout import Paging
@@ -35,9 +36,15 @@ class Match(NamedTuple):
     tokens: int = 0  # that need no computing
     partial: Sequence[int] = ()  # blocks that begin with the tokens after the whole blocks
     frontier: Hashable = None  # equal for tokens whose first unknown whole block is the same
+    # With recurrent layers: their state after `tokens`, and how far earlier prompts went alike.
+    snapshot: Snapshot | None = None
+    known: int = 0
 
 
 class CacheManager:
+    state_pages = 0  # that each sequence holds, whatever its length
+    _prefix_cache_type = PrefixCache
+
     def __init__(
         self,
         pages: int,
@@ -47,10 +54,13 @@ class CacheManager:
         longest_dense: int | None = None,
     ) -> None:
         self.total, self.block_size = pages, block_size
+        self._room = pages  # that a row can count on when it is alone
         self.groups = [BlockGroup(paging, block_size) for paging in pagings]
         self._sharing, self._longest_dense = sharing, longest_dense
         self._slides = any(group.window for group in self.groups)
-        self._prefixes = PrefixCache(block_size, [group.per_page for group in self.groups])
+        self._prefixes = self._prefix_cache_type(
+            block_size, [group.per_page for group in self.groups]
+        )
         self._pages = PageAllocator(pages, self._prefixes)
         self._borrowed: list[int] = []  # pages that the step being scheduled is the last to read
         self._last_stale = -1  # attempts up to this one may have KV from before the model changed
@@ -64,7 +74,7 @@ class CacheManager:
 
     def longest(self, context: int) -> int:
         """The longest sequence that is sure to fit when it is alone."""
-        room = self.total - sum(_SCATTER for group in self.groups if group.per_page > 1)
+        room = self._room - sum(_SCATTER for group in self.groups if group.per_page > 1)
         return bisect_right(range(1, context + 1), room, key=self._footprint)
 
     def is_sparse(self, prompt: list[int]) -> bool:
@@ -96,6 +106,12 @@ class CacheManager:
         shareable = self._sharing and len(unknown) == size
         return Match(tables, frontier=(path[-1], unknown) if shareable else None)
 
+    def enqueue(self, prompt: list[int]) -> None:
+        """The prompt waits for prefill, and will ask for a match. KV needs no such notice."""
+
+    def dequeue(self, prompt: list[int]) -> None:
+        """It has started, or never will."""
+
     def expect(self, prompts: Iterable[list[int]]) -> None:
         """Keeps the windows at which the next prompts will branch off.
 
@@ -105,7 +121,9 @@ class CacheManager:
         if self._slides and self._sharing:
             for prompt in reversed(list(islice(prompts, _LOOKAHEAD))):
                 match = self.match(prompt[:-1], self.is_sparse(prompt), len(prompt))
-                self._pages.touch([*self._pages_of(match.tables), *self._partial_pages(match)])
+                self._pages.touch(
+                    [*self._pages_of(match.tables), *self._block_pages(match.partial)]
+                )
 
     def remember(self, kv: SequenceKv, tokens: list[int], sparse: bool, attempt: int) -> None:
         """Offers the KV of `tokens`, once it is written or queued ahead of any step to read it."""
@@ -148,7 +166,7 @@ class CacheManager:
 
     def start_prefill(self, match: Match, length: int, batch: Batch) -> SequenceKv:
         """Groups with no window get all their blocks now, so that the prompt is sure of them."""
-        self._borrow(self._partial_pages(match))
+        self._borrow(self._block_pages(match.partial))
         self._pages.share(self._pages_of(match.tables))
         kv, whole = SequenceKv(match.tables), len(match.tables[0].blocks)
         for table in kv.tables:
@@ -157,6 +175,19 @@ class CacheManager:
         self._copy(batch, match.partial, kv, whole, match.tokens - whole * self.block_size)
         kv.pack(self.block_size)
         return kv
+
+    def add_chunk(
+        self, batch: Batch, kv: SequenceKv, tokens: list[int], sparse: bool, attempt: int
+    ) -> None:
+        """The batch's last chunk is of these tokens.
+
+        Each layer writes all of a step's KV before it reads any, so even the next prompt in this
+        step may use its blocks.
+        """
+        end = batch.lengths[-1]
+        done = end if end == len(tokens) else end - end % self.block_size
+        self.remember(kv, tokens[:done], sparse, attempt)
+        self.slide(kv, end)
 
     def start_arrival(
         self, match: Match, length: int
@@ -252,7 +283,7 @@ class CacheManager:
         """Whether the unused blocks of their pages could keep the row from its end."""
         packed = (x for x in tables if x.group.per_page > 1)
         waste = sum(len(x.pages) - len(x.held) // x.group.per_page for x in packed)
-        return waste > 0 and waste + self._footprint(final_length) > self.total
+        return waste > 0 and waste + self._footprint(final_length) > self._room
 
     def _cost(self, table: BlockTable, first: int, count: int) -> int:
         """Of holding the blocks from `first` to `count`, given those of a match."""
@@ -263,8 +294,9 @@ class CacheManager:
     def _pages_of(self, tables: list[BlockTable]) -> list[int]:
         return [page for table in tables for page in table.pages]
 
-    def _partial_pages(self, match: Match) -> list[int]:
-        pairs = zip(match.partial, self.groups, strict=False)
+    def _block_pages(self, blocks: Sequence[int]) -> list[int]:
+        """Of one block in each group, or of none."""
+        pairs = zip(blocks, self.groups, strict=False)
         return [block // group.per_page for block, group in pairs]
 
     def _borrow(self, pages: list[int]) -> None:

@@ -1,13 +1,13 @@
 """The memory that a rank has, and how many pages of KV it can afford."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
 
 import torch
 
+from model_runtime.cache.hybrid import pages_with_state
 from model_runtime.cache.manager import pages_for
+from model_runtime.cache.pool import PoolShapes
 from model_runtime.tensor_parallel import TensorParallel
-from model_specs.cache_layout import Paging
 from model_specs.memory import CUDA_CONTEXT, cuda_margin, gpu_name
 from model_specs.precision import Device
 from protocol.config import Config, Placement
@@ -44,11 +44,11 @@ def pool_pages(
     config: Config,
     placement: Placement,
     device: torch.device,
-    page_bytes: int,
-    pagings: Sequence[Paging],
+    shapes: PoolShapes,
     reserve: int,
 ) -> int:
     """Call it with the weights loaded. `reserve` is what steps will need beside the pool."""
+    page_bytes = shapes.page_bytes
     if device.type == "cuda":
         default = room = _gpu_room(placement, device) - reserve - cuda_margin(placement.tp)
     else:
@@ -59,15 +59,16 @@ def pool_pages(
         pages = default // page_bytes
     else:
         blocks = -(-config.kv_cache_tokens // config.kv_block_size)
-        pages = pages_for(max(blocks, 2), pagings)
-    if pages < pages_for(2, pagings):
+        pages = _pages_for(max(blocks, 2), shapes)
+    if pages < (least := _pages_for(2, shapes)):
+        short = (least - pages) * page_bytes
         raise UsageError(
             f"the weights leave no room for a KV cache in {placement.memory_share:.0%} of {device} "
-            f"({-room / _GIB:.1f} GiB short); use a larger TP size, fewer groups on the device, "
+            f"({short / _GIB:.1f} GiB short); use a larger TP size, fewer groups on the device, "
             "or a smaller --prefill-chunk and --max-sequences"
         )
     if pages * page_bytes > room:
-        tokens = pool_tokens(max(room, 0) // page_bytes, config.kv_block_size, pagings)
+        tokens = pool_tokens(max(room, 0) // page_bytes, config.kv_block_size, shapes)
         raise UsageError(
             f"--kv-cache-tokens {config.kv_cache_tokens} does not fit on {device}, "
             f"which has room for {tokens}"
@@ -75,7 +76,13 @@ def pool_pages(
     return pages
 
 
-def pool_tokens(pages: int, block_size: int, pagings: Sequence[Paging]) -> int:
+def pool_tokens(pages: int, block_size: int, shapes: PoolShapes) -> int:
     """As many as fit with their KV in every layer. Rows that outgrow a window take less."""
-    counts = range(1, pages * max(paging.blocks_per_page for paging in pagings) + 1)
-    return bisect_right(counts, pages, key=lambda blocks: pages_for(blocks, pagings)) * block_size
+    counts = range(1, pages * max(paging.blocks_per_page for paging in shapes.pagings) + 1)
+    return bisect_right(counts, pages, key=lambda blocks: _pages_for(blocks, shapes)) * block_size
+
+
+def _pages_for(blocks: int, shapes: PoolShapes) -> int:
+    if shapes.state_paging:
+        return pages_with_state(blocks, shapes.pagings, shapes.state_paging)
+    return pages_for(blocks, shapes.pagings)

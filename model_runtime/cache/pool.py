@@ -1,14 +1,18 @@
-"""One rank's paged KV cache: a pool for each group of layers, all in the same memory."""
+"""One rank's paged cache: a pool for each group of layers, all in the same memory."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import mul
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from model_specs.cache_layout import LayerGroup, pagings
+from model_specs.cache_layout import LayerGroup, Paging, StateGroup, StatePaging, counts_per_page
+
+_SLOT_ALIGNMENT = 128  # bytes
+_COPIED_BYTES = 64 << 20  # at one time, since a copy by index passes through a buffer
 
 
 @dataclass
@@ -35,6 +39,30 @@ class KvPool:
         dtype = str(self.data.dtype).removeprefix("torch.")
         window = f" in a window of {self.window}" if self.window else ""
         return f"{layers} layers of {block_size} tokens x {head_size} {dtype}{window}"
+
+
+@dataclass
+class StatePool(KvPool):
+    """The recurrent layers' slots, as bytes: [1, 1, slot, head, 1, record]. In that shape a slot is
+    a block like any other, so whatever moves KV between ranks moves state too."""
+
+    layers: int = 1
+
+    @property
+    def layout(self) -> str:
+        return f"{self.layers} layers of state in {self.data.shape[5]} bytes a head"
+
+    @property
+    def records(self) -> Tensor:
+        """[layer, slot, head, record] in float32. Every layer sees the same slots."""
+        return self.data[0, :, :, :, 0].view(torch.float32).expand(self.layers, -1, -1, -1)
+
+    def copy(self, targets: Tensor, sources: Tensor) -> None:
+        slots = self.data[0, 0].view(torch.int64)
+        at_once = max(_COPIED_BYTES // slots[0].nbytes, 1)
+        for first in range(0, len(targets), at_once):
+            part = slice(first, first + at_once)
+            slots[targets[part]] = slots[sources[part]]
 
 
 def layout_of(pools: Sequence[KvPool]) -> str:
@@ -66,33 +94,60 @@ def single_pool(
 class PoolShapes:
     """The pools of one rank, before their number of pages is known."""
 
-    def __init__(self, groups: list[LayerGroup], block_size: int, tp: int, rank: int) -> None:
-        self._groups, self._block_size = groups, block_size
-        self._heads = [group.rank_kv_heads(tp, rank) for group in groups]
-        self.pagings = pagings(groups, tp)
-        pairs = list(zip(groups, self.pagings, strict=True))
-        most = max(group.token_values(tp, rank) * x.blocks_per_page for group, x in pairs)
+    def __init__(
+        self,
+        groups: list[LayerGroup],
+        block_size: int,
+        dtype: torch.dtype,
+        tp: int,
+        rank: int,
+        state: StateGroup | None = None,
+    ) -> None:
+        self._groups, self._block_size, self._dtype = groups, block_size, dtype
+        self._state, self._tp, self._rank = state, tp, rank
+        # Ranks must count alike, so all go by rank 0, which has the most KV heads.
+        counts = counts_per_page(self._sizes(0))
+        self.pagings = [Paging(x.window, count) for x, count in zip(groups, counts, strict=False)]
+        self.state_paging = StatePaging(state.layers, counts[-1]) if state else None
+        most = max(map(mul, self._sizes(rank), counts))
         # In each pool, blocks lie a whole number of heads' tiles apart.
-        unit = math.lcm(*(group.head_size * x.blocks_per_page for group, x in pairs))
-        self.page_values = (most + -most % unit) * block_size
+        tiles = [group.head_size * block_size * dtype.itemsize for group in groups]
+        unit = math.lcm(*map(mul, [*tiles, _SLOT_ALIGNMENT], counts))
+        self.page_bytes: int = most + -most % unit
 
-    def allocate(self, pages: int, dtype: torch.dtype, device: torch.device) -> list[KvPool]:
-        memory = _zeros(pages * self.page_values, dtype, device)
+    def allocate(self, pages: int, device: torch.device) -> list[KvPool]:
+        """A pool for each group, and then the state's if there is any."""
+        memory = _zeros(pages * self.page_bytes, torch.uint8, device)
+        values = memory.view(self._dtype)
         pools = []
-        for group, heads, paging in zip(self._groups, self._heads, self.pagings, strict=True):
+        for group, paging in zip(self._groups, self.pagings, strict=True):
+            heads = group.rank_kv_heads(self._tp, self._rank)
             planes, blocks = (len(group.layers), 2), pages * paging.blocks_per_page
             tile = len(heads), self._block_size, group.head_size
-            if len(self._groups) == 1:  # a layer's blocks lie together, as plugins are promised
-                data = memory.view(*planes, blocks, *tile)
+            if len(self._groups) == 1 and not self._state:
+                # A layer's blocks lie together, as plugins are promised.
+                data = values.view(*planes, blocks, *tile)
             else:  # a block's layers lie together, so that it stays within its page
-                used = memory.view(blocks, -1)[:, : math.prod(planes + tile)]
+                used = values.view(blocks, -1)[:, : math.prod(planes + tile)]
                 data = used.view(blocks, *planes, *tile).movedim(0, 2)
             pools.append(KvPool(data, heads, group.window))
+        if (state := self._state) and self.state_paging:
+            heads = state.mixer.rank_heads(self._tp, self._rank)
+            slots = pages * self.state_paging.slots_per_page
+            used = memory.view(slots, -1)[:, : len(heads) * state.head_bytes]
+            data = used.view(1, 1, slots, len(heads), 1, state.head_bytes)
+            pools.append(StatePool(data, heads, layers=state.layers))
         return pools
+
+    def _sizes(self, rank: int) -> list[int]:
+        """The bytes of a block in each group, and of a slot."""
+        block = self._block_size * self._dtype.itemsize
+        sizes = [group.token_values(self._tp, rank) * block for group in self._groups]
+        return [*sizes, self._state.slot_bytes(self._tp, rank)] if self._state else sizes
 
 
 def _zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Zeros, because attention weighs a block's unwritten end by 0, and 0 * NaN is NaN."""
+    """Kernels must not rely on these: a page that has held state is not cleared for KV."""
     if device.type == "cpu":  # numpy's zeros take no memory until they are written
         return torch.from_numpy(np.zeros(count * dtype.itemsize, np.uint8)).view(dtype)
     return torch.zeros(count, dtype=dtype, device=device)

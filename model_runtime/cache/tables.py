@@ -83,14 +83,15 @@ class BlockTable:
 class SequenceKv:
     """A sequence's KV memory. Schedulers read `room` and `packed`, and pass the whole around."""
 
-    __slots__ = ("packed", "room", "tables")
+    __slots__ = ("packed", "room", "slots", "tables")
 
     def __init__(self, tables: list[BlockTable]) -> None:
         self.tables = tables
         self.room = 0  # the tokens that every group has blocks for
-        self.packed = b""  # for a batch: those blocks as int32, group after group
+        self.slots = b""  # as int32: where its state is, in each recurrent layer
+        self.packed = b""  # for a batch: the blocks as int32, group after group, and the slots
 
     def pack(self, block_size: int) -> None:
         count = min(len(table.blocks) for table in self.tables)
         self.room = count * block_size
-        self.packed = b"".join([table.blocks[:count] for table in self.tables])
+        self.packed = b"".join([table.blocks[:count] for table in self.tables]) + self.slots

@@ -11,6 +11,16 @@ class Scoring(msgspec.Struct, array_like=True):
     alternatives: int
 
 
+class Segment(msgspec.Struct, array_like=True):
+    """Part of a chunk, which the recurrent layers take from one state to another."""
+
+    wave: int  # later than that of any segment of the step which writes its source
+    first_token: int  # counted from the first chunk's first token
+    size: int
+    source: bytes  # a slot for each layer, as int32; empty at the start of a sequence
+    target: bytes
+
+
 class Batch(msgspec.Struct, array_like=True):
     """Sequences that decode one token come first, and then the prefill chunks."""
 
@@ -18,7 +28,8 @@ class Batch(msgspec.Struct, array_like=True):
     # the device.
     tokens: list[int] = []
     # For each sequence: its length with this step's tokens, and its block ids as int32, as many
-    # for each group of layers. Those behind a window are not to be read.
+    # for each group of layers. Those behind a window are not to be read. Its slots follow, one for
+    # each recurrent layer.
     lengths: list[int] = []
     tables: list[bytes] = []
     chunk_sizes: list[int] = []
@@ -29,6 +40,9 @@ class Batch(msgspec.Struct, array_like=True):
     # Instead of all the rest: the step before once more, with each sequence a token further.
     advance: bool = False
     sparse_chunks: list[int] = []  # the numbers of the chunks that take sparse attention
+    # With recurrent layers: all the chunks' tokens, and the state to copy ahead of the step.
+    segments: list[Segment] = []
+    slot_copies: dict[int, int] = {}  # target: source
 
     @property
     def decodes(self) -> int:

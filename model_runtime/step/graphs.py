@@ -41,7 +41,7 @@ class DecodeGraphs:
                 if tiled and size < _LEAST_TILED:
                     continue
                 packed = self._pack(Batch(), size)
-                for group, pool in zip(packed.groups, pools, strict=True):
+                for group, pool in zip(packed.groups, pools, strict=False):
                     longest = pool.window or 1 << 20  # and all the contexts are as long
                     group.splits = context_splits(longest, size * longest, len(pool.heads))
                     group.tile_count = tiled * size // 2

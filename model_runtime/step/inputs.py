@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from model_runtime.cache.pool import KvPool
+from model_runtime.cache.pool import KvPool, StatePool
 from model_runtime.kernels.operands import FLAT_PIECE, Flat, Pages, Tiles
 from model_runtime.step.batch import Batch
 from model_runtime.step.chunks import Chunks
 from model_runtime.step.shared_prefixes import Ints, find_tiles
-from model_runtime.step.state import StateInputs
+from model_runtime.step.state import PackedState, StateInputs
 
 # Decode attention cuts contexts into parts until about this many programs share the work, but
 # into no part shorter than _SHORTEST_PART tokens.
@@ -157,6 +157,13 @@ class PackedGroup:
         self.copies = np.stack(np.divmod(moved, size), axis=1).ravel()
 
 
+def table_sizes(batch: Batch, pools: Sequence[KvPool]) -> Ints:
+    """How many blocks each sequence has in one group of layers."""
+    slots = pools[-1].layers if isinstance(pools[-1], StatePool) else 0
+    ints = np.fromiter(map(len, batch.tables), np.int64, len(batch.tables)) // 4
+    return (ints - slots) // (len(pools) - bool(slots))
+
+
 class PackedBatch:
     """The arrays of a batch, end to end. Padding adds decode rows that read and write nothing."""
 
@@ -176,8 +183,16 @@ class PackedBatch:
         self.every_token = bool(batch.scorings)
         lengths = np.array(batch.lengths + [0] * padding, np.int32)
         blocks = np.frombuffer(b"".join(batch.tables), np.int32)
-        sizes = np.array(list(map(len, batch.tables)) + [0] * padding) // (4 * len(pools))
+        sizes = np.concatenate([table_sizes(batch, pools), np.zeros(padding, np.int64)])
+        state, pools = pools[-1], [pool for pool in pools if not isinstance(pool, StatePool)]
         starts = (sizes.cumsum() - sizes) * len(pools)
+        self._state = None
+        if isinstance(state, StatePool):
+            real = len(batch.tables)
+            starts[:real] += np.arange(real) * state.layers
+            firsts = (starts + sizes * len(pools))[: batch.decodes, None]
+            slots = blocks[firsts + np.arange(state.layers)]
+            self._state = PackedState(batch, state.layers, slots, padding)
 
         counts = np.array([1] * self.decodes + batch.chunk_sizes)
         ends = counts.cumsum()
@@ -201,8 +216,11 @@ class PackedBatch:
         # What a graph reads comes first, and lies where it does for any batch of as many rows.
         # Parts start at multiples of 16 bytes, or Triton would compile variants.
         parts = [tokens, positions, lengths, *(x for group in self.groups for x in group.parts)]
+        parts += [self._state.slots] if self._state else []
         self._blocks_part = len(parts)
-        parts += [blocks, query_starts, ends - 1, *flat, *(group.copies for group in self.groups)]
+        parts += [blocks, query_starts, ends - 1, *flat]
+        parts += self._state.wave_parts if self._state else []
+        parts += [group.copies for group in self.groups]
         offsets = [0, *accumulate(-(-len(part) // 4) * 4 for part in parts)]
         self._places = [slice(at, at + len(part)) for at, part in zip(offsets, parts, strict=False)]
         self.array = np.zeros(offsets[-1], np.int32)
@@ -214,7 +232,10 @@ class PackedBatch:
         parts = (buffer[at] for at in self._places)
         tokens, positions, lengths = islice(parts, 3)
         of_groups = [list(islice(parts, len(group.parts))) for group in self.groups]
-        _, query_starts, last_tokens, flat_starts, owners = islice(parts, 5)
+        *of_state, _, query_starts, last_tokens, flat_starts, owners = islice(
+            parts, 5 + bool(self._state)
+        )
+        state = self._state.inputs(of_state[0], parts) if self._state else None
         # A graph's later batches bring any number of blocks.
         blocks = buffer[self._places[self._blocks_part].start :]
         kv = [
@@ -240,4 +261,5 @@ class PackedBatch:
             overlaps=self._overlaps,
             last_tokens=last_tokens,
             every_token=self.every_token,
+            state=state,
         )

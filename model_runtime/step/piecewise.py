@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from model_runtime.cache.pool import KvPool
+from model_runtime.cache.pool import KvPool, StatePool
 from model_runtime.step.batch import Batch
 from model_runtime.step.capture import side_stream
 from model_runtime.step.inputs import Inputs, Launch, PackedBatch, upload
@@ -74,7 +74,8 @@ class PiecewiseGraphs:
         self.most_tokens = largest = _padded(most_tokens)
         device = pools[0].data.device
         # What the graphs read: tokens, positions and each group's slots. Padding has the slot -1.
-        self._buffer = torch.zeros(2 + len(pools), largest, dtype=torch.int32, device=device)
+        groups = sum(not isinstance(pool, StatePool) for pool in pools)
+        self._buffer = torch.zeros(2 + groups, largest, dtype=torch.int32, device=device)
         self._buffer[2:] = -1
         self._recordings: dict[int, _Recording] = {}
         memory = torch.cuda.graph_pool_handle()

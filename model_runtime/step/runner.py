@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -10,21 +11,21 @@ import torch
 from torch import Tensor
 
 from model_runtime.cache.memory import describe_device, pool_pages, pool_tokens
-from model_runtime.cache.pool import KvPool, PoolShapes
+from model_runtime.cache.pool import KvPool, PoolShapes, StatePool
 from model_runtime.kernels import REFERENCE, Kernels, triton_kernels
 from model_runtime.kernels.operands import FP8
 from model_runtime.kernels.self_test import kernel_problem
 from model_runtime.sampling.sampler import Drawn
 from model_runtime.sampling.scores import DeviceScores, score
-from model_runtime.step.batch import Batch, Scoring
+from model_runtime.step.batch import Batch, Scoring, Segment
 from model_runtime.step.capture import NotCapturable, capture, capture_warily
 from model_runtime.step.expert_use import ExpertUse
 from model_runtime.step.graphs import DecodeGraphs
-from model_runtime.step.inputs import WORTH_FLAT, Inputs, Launch, PackedBatch, upload
+from model_runtime.step.inputs import WORTH_FLAT, Inputs, Launch, PackedBatch, table_sizes, upload
 from model_runtime.step.piecewise import PiecewiseGraphs
 from model_runtime.tensor_parallel import TensorParallel
 from model_runtime.weights.load import load_model
-from model_specs.cache_layout import layer_groups
+from model_specs.cache_layout import layer_groups, state_group
 from model_specs.load import load_spec
 from model_specs.memory import check_fits
 from model_specs.precision import check_format, choose_dtype, widen_without_fp8
@@ -40,7 +41,6 @@ from model_specs.step_sizes import (
     step_sizes,
 )
 from protocol.config import Config, Placement
-from protocol.errors import UsageError
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Forward(NamedTuple):
 class Runner:
     """Made in two calls, so that plugins can change the model in between."""
 
-    pools: list[KvPool]  # for each group of layers
+    pools: list[KvPool]  # for each group of layers, and then the state's
     pages: int  # of the memory that they share
     _launch: Launch
     _expert_use: ExpertUse
@@ -64,15 +64,17 @@ class Runner:
         self.config, self.placement, self.tp = config, placement, tp
         device = describe_device(placement, tp)
         self.spec = spec = widen_without_fp8(config, load_spec(config), device)
-        if spec.has_state:
-            raise UsageError(f"model {config.model} has recurrent layers, which cannot run yet")
         check_format(config, spec, device)
         self.dtype: torch.dtype = getattr(torch, choose_dtype(config, spec, device))
         check_fits(config, spec, tp.size, device)
         self.sizes = step_sizes(config, spec, tp.size, device)
         self._groups = layer_groups(spec)
-        self._shapes = PoolShapes(self._groups, config.kv_block_size, tp.size, tp.rank)
-        self.pagings = self._shapes.pagings
+        kv_dtype = FP8 if config.kv_dtype == "fp8" else self.dtype
+        state = state_group(spec, self.dtype.itemsize)
+        self._shapes = PoolShapes(
+            self._groups, config.kv_block_size, kv_dtype, tp.size, tp.rank, state
+        )
+        self.pagings, self.state_paging = self._shapes.pagings, self._shapes.state_paging
         self.kernels = _choose_kernels(spec, tp, self.dtype)
         patterns = load_patterns(config, spec)
         self.model = load_model(
@@ -101,7 +103,6 @@ class Runner:
         """Allocates the pool and captures graphs. Every rank must call it."""
         config, spec, tp = self.config, self.spec, self.tp
         self._expert_use = ExpertUse(self.model)
-        kv_dtype = FP8 if config.kv_dtype == "fp8" else self.dtype
         if self._on_hopper and spec.head_sizes <= {64, 128} and self.dtype.itemsize == 2:
             # During attention, the memory for the MLP's activations is free.
             widest = max(mlp_width(spec, layer, tp.size) for layer in spec.layer_specs)
@@ -111,11 +112,9 @@ class Runner:
         reserve = steps + activation_bytes(spec, self._graph_tokens, tp.size, self.dtype.itemsize)
         # The decode graphs keep scratch memory of their own.
         reserve += scratch_bytes(spec, self.sizes.max_sequences, tp.size, self.dtype.itemsize)
-        page_bytes = self._shapes.page_values * kv_dtype.itemsize
-        pages = pool_pages(config, self.placement, tp.device, page_bytes, self.pagings, reserve)
-        self.pages = tp.least(pages)
-        self.pools = self._shapes.allocate(self.pages, kv_dtype, tp.device)
-        self._caches = [pool.data for pool in self.pools]
+        self.pages = tp.least(pool_pages(config, self.placement, tp.device, self._shapes, reserve))
+        self.pools = self._shapes.allocate(self.pages, tp.device)
+        self._caches = [x.records if isinstance(x, StatePool) else x.data for x in self.pools]
         if self.kernels is not REFERENCE:
             if tp.capturable:
                 self._capture_graphs()
@@ -127,8 +126,9 @@ class Runner:
             torch.empty(steps * 4 // 5, dtype=torch.uint8, device=tp.device)
             log.info("%d MiB of the GPU are left free", torch.cuda.mem_get_info()[0] >> 20)
         log.info(
-            "the pool holds %d tokens of KV; a step has up to %d prompt tokens and %d sequences",
-            pool_tokens(self.pages, config.kv_block_size, self.pagings),
+            "the pool holds %d tokens of KV%s; a step has up to %d prompt tokens and %d sequences",
+            pool_tokens(self.pages, config.kv_block_size, self._shapes),
+            f" or {self.pages // self.state_paging.pages} states" if self.state_paging else "",
             self.sizes.prefill_chunk,
             self.sizes.max_sequences,
         )
@@ -139,6 +139,8 @@ class Runner:
             self._advance()
         else:
             self._batch, self._limits = batch, None
+            if batch.slot_copies:
+                self._copy_state(batch.slot_copies)
             self._launch = self._load(batch)
         inputs, hidden = self._launch.inputs, self._launch.run()
         self._expert_use.step_queued(len(self._batch.tokens))
@@ -211,19 +213,26 @@ class Runner:
     def _advance(self) -> None:
         size = self.config.kv_block_size
         if self._limits is None:
-            room = np.array(list(map(len, self._batch.tables)), np.int32)
-            room = room // (4 * len(self.pools)) * size
+            room = table_sizes(self._batch, self.pools).astype(np.int32) * size
             self._limits = upload(room.clip(max=self.spec.context), self.tp.device)
         self._launch.inputs.advance(self._limits, size)
 
+    def _copy_state(self, copies: dict[int, int]) -> None:
+        pool = self.pools[-1]
+        assert isinstance(pool, StatePool)
+        pool.copy(*upload(np.array([list(copies), list(copies.values())]), self.tp.device))
+
     def _compile_kernels(self) -> None:
         """Runs each kernel's variants on block 0, so that no job waits for the compiler."""
+        no_slots = np.full(len(self.spec.recurrences), -1, np.int32).tobytes()
 
         def run(batch: Batch, overlaps: bool = False) -> Tensor:
+            chunks = zip(accumulate([0, *batch.chunk_sizes]), batch.chunk_sizes, strict=False)
+            batch.segments = [Segment(0, first, size, b"", no_slots) for first, size in chunks]
             return self._hidden(replace(self._inputs(batch), overlaps=overlaps))
 
         def table(length: int) -> bytes:
-            return bytes(4 * len(self.pools) * -(-length // self.config.kv_block_size))
+            return bytes(4 * len(self._groups) * -(-length // self.config.kv_block_size)) + no_slots
 
         overlaps = self.placement.role in ("both", "flexible") and self.tp.least(self._flat_room)
         # Whole and split contexts, with and without a tile; the last of each is a chunk.

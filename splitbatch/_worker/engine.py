@@ -7,9 +7,11 @@ from decode_workers.incoming import IncomingKv
 from decode_workers.pacer import Pacer
 from decode_workers.scheduler import DecodeScheduler
 from kv_transfer.puller import Pulled
+from model_runtime.cache.hybrid import HybridCacheManager
 from model_runtime.cache.manager import CacheManager
 from model_runtime.sampling.sampler import Sampler
 from model_runtime.step.loop import StepLoop
+from model_runtime.step.runner import Runner
 from model_specs.step_sizes import COPIED_ROWS
 from prefill_workers.held import HeldKv
 from prefill_workers.scheduler import PrefillScheduler
@@ -31,10 +33,7 @@ class Engine:
         runner = group.leader.runner
         self._source, self._report = group.source, report
         config = runner.config
-        longest_dense = None if config.sparse_patterns is None else config.sparse_min_tokens
-        self.cache = cache = CacheManager(
-            runner.pages, config.kv_block_size, runner.pagings, config.prefix_sharing, longest_dense
-        )
+        self.cache = cache = _cache_manager(runner)
         self.max_len = cache.longest(runner.spec.context)
         self._held = HeldKv(cache, group)
         self._incoming = IncomingKv(cache, group, report)
@@ -97,3 +96,12 @@ class Engine:
             prefill_tokens=self._prefill.computed_tokens,
             generated_tokens=self._prefill.generated_tokens + self._decode.generated_tokens,
         )
+
+
+def _cache_manager(runner: Runner) -> CacheManager:
+    config = runner.config
+    pool = runner.pages, config.kv_block_size, runner.pagings
+    if runner.state_paging:
+        return HybridCacheManager(*pool, runner.state_paging, config.prefix_sharing)
+    longest_dense = None if config.sparse_patterns is None else config.sparse_min_tokens
+    return CacheManager(*pool, config.prefix_sharing, longest_dense)

@@ -34,9 +34,9 @@ class HostDriver:
         name, size = os.urandom(32).hex(), OFFSET + len(memory_of(pools))
         memory = torch.from_file(str(self.folder / name), True, size, dtype=torch.uint8)
         self.allocations[memory.data_ptr()] = (name, size)
-        values = memory[OFFSET:].copy_(memory_of(pools)).view(pools[0].data.dtype)
+        values = memory[OFFSET:].copy_(memory_of(pools))
         for pool in pools:
-            pool.data = values.as_strided(pool.data.shape, pool.data.stride())
+            pool.data = values.view(pool.data.dtype).as_strided(pool.data.shape, pool.data.stride())
 
     def cuMemGetAddressRange_v2(self, base, size, address):
         base._obj.value = max(start for start in self.allocations if start <= address.value)

@@ -45,13 +45,13 @@ def gemma(tmp_path_factory):
 def test_a_long_row_on_gemmas_shape_holds_and_moves_little_more_than_it_needs(gemma, tp):
     full, sliding = (group.token_values(tp) for group in gemma)
     assert tp > 1 or (full, sliding) == (5 * 2 * 2 * 512, 25 * 2 * 8 * 256)
-    needed, shapes = 32_000 * full + 1024 * sliding, PoolShapes(gemma, 32, tp, 0)
+    needed, shapes = 32_000 * full + 1024 * sliding, PoolShapes(gemma, 32, torch.int8, tp, 0)
     source, target = (CacheManager(2000, 32, shapes.pagings) for _ in "ab")
     tokens = list(range(32_000))
 
     kv, _, peak = prefill(source, tokens, 8192)
-    assert needed <= (source.total - source.free) * shapes.page_values < 1.15 * needed
-    assert peak * shapes.page_values < 1.15 * needed + 8192 * sliding
+    assert needed <= (source.total - source.free) * shapes.page_bytes < 1.15 * needed
+    assert peak * shapes.page_bytes < 1.15 * needed + 8192 * sliding
 
     arrived, wanted = target.start_arrival(target.match_arrival(tokens, False, 33_000), 32_000)
     counts = [len(blocks) for _, blocks in wanted]
@@ -59,13 +59,13 @@ def test_a_long_row_on_gemmas_shape_holds_and_moves_little_more_than_it_needs(ge
     assert needed <= 32 * (counts[0] * full + counts[1] * sliding) < 1.15 * needed
     for position in range(32_000, 36_000, 32):
         target.grow(arrived, position, position + 1)
-    assert (target.total - target.free) * shapes.page_values < 1.15 * (needed + 4000 * full)
+    assert (target.total - target.free) * shapes.page_bytes < 1.15 * (needed + 4000 * full)
 
 
 @pytest.mark.parametrize(("tp", "rank"), [(1, 0), (3, 0), (3, 2), (16, 15)])
 def test_blocks_stay_within_their_pages_on_every_rank(gemma, tp, rank):
-    shapes = PoolShapes(gemma, 16, tp, rank)
-    pools = shapes.allocate(3, torch.int8, torch.device("cpu"))
+    shapes = PoolShapes(gemma, 16, torch.int8, tp, rank)
+    pools = shapes.allocate(3, torch.device("cpu"))
     full, sliding = (pool.data for pool in pools)
     pages = sliding.chunk(3, 2)[0], full.chunk(3, 2)[1], sliding.chunk(3, 2)[2]
     blocks = [block for page in pages for block in page.unbind(2)]

@@ -29,10 +29,7 @@ def spec_of(folder, **source):
 
 
 def test_every_family_has_a_small_model_in_the_tests():
-    tested = {
-        settings.get("family", "Llama")
-        for settings in (tiny_models.FAMILIES | tiny_models.HYBRID).values()
-    }
+    tested = {settings.get("family", "Llama") for settings in tiny_models.FAMILIES.values()}
     assert tested == {family.__name__ for family in FAMILIES.values()}
 
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from model_runtime.cache.memory import pool_pages
-from model_specs.cache_layout import Paging
+from model_runtime.cache.pool import PoolShapes
+from model_specs.cache_layout import LayerGroup
 from protocol import host
 from protocol.config import Config, Placement
 from protocol.errors import UsageError
@@ -59,7 +60,8 @@ def test_grammar_threads_fit_the_cpu_quota(limit, quota, threads):
 
 def pool_mebibytes(**settings):
     placement = Placement(group="g", role="both", devices=("cpu",))
-    return pool_pages(Config(**settings), placement, torch.device("cpu"), 1 << 20, [Paging()], 0)
+    shapes = PoolShapes([LayerGroup(tuple(range(8)), 8, 8, 128, None)], 32, torch.bfloat16, 1, 0)
+    return pool_pages(Config(**settings), placement, torch.device("cpu"), shapes, 0)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests import oracle
+from tests.matrix import matrix
 from tests.stages.rig import Rig, random_ids, request
 from tests.stages.test_scheduling import MODES, mixed_requests
 from tests.tiny_models import WINDOW, WINDOWED, save_model
@@ -26,9 +27,7 @@ def models(tmp_path_factory):
 
 
 def each_family_and_mode(*quick):
-    pairs = [(family, mode) for family in WINDOWED for mode in MODES]
-    cases = [pytest.param(*pair, marks=[slow] * (pair not in quick)) for pair in pairs]
-    return pytest.mark.parametrize(("family", "mode"), cases)
+    return matrix(*quick, family=WINDOWED, mode=MODES)
 
 
 @each_family_and_mode(("gemma4 small", "split"), ("gpt_oss", "colocated"))
