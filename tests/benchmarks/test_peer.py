@@ -30,11 +30,12 @@ def drop_an_expert(model, context):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("faulty", [False, True])
-@pytest.mark.parametrize("family", ["qwen3", "gemma4", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_next", "gemma4", "gpt_oss"])
 def test_one_lost_expert_of_eight_is_noticed(tmp_path, family, faulty):
     shape = {"hidden_size": 1024, "moe_intermediate_size": 512, "num_experts": 8}
     settings = {
         "qwen3": QWEN3_MOE | shape,
+        "qwen3_next": FAMILIES["qwen3_next"] | shape,
         "gemma4": FAMILIES["gemma4 mixture"] | shape | {"final_logit_softcapping": 30.0},
         "gpt_oss": FAMILIES["gpt_oss"]
         | {"hidden_size": 1024, "intermediate_size": 512, "num_local_experts": 8},
@@ -55,6 +56,9 @@ def test_one_lost_expert_of_eight_is_noticed(tmp_path, family, faulty):
         ("qwen3-30b-a3b", "fp8"),
         ("qwen3-30b-a3b-block-fp8", None),
         ("qwen3-30b-a3b-4bit", None),
+        ("qwen3.5-35b-a3b", None),
+        ("qwen3.5-35b-a3b", "fp8"),
+        ("qwen3.5-35b-a3b-block-fp8", None),
         ("gpt-oss-20b", None),
         ("gemma-4-26b-a4b", None),
         ("gemma-4-26b-a4b", "fp8"),
@@ -65,9 +69,9 @@ def test_two_layers_of_a_published_shape_pass_until_an_eighth_of_the_experts_is_
 ):
     """Few layers make a sharper check than all, in which a router's changed choices multiply."""
     save_tokenizer(tmp_path)
-    small = {"num_hidden_layers": 2, "vocab_size": 371}
+    small = {"num_hidden_layers": 2, "vocab_size": 371, "full_attention_interval": 2}
     (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape] | small))
-    sizes = {"kv_cache_tokens": 2048, "max_sequences": 16, "prefill_chunk": 512}
+    sizes = {"kv_cache_tokens": 65536, "max_sequences": 16, "prefill_chunk": 512}
     rig = Rig(tmp_path, device="cuda:0", weights="random", quantization=quantization, **sizes)
     ours, theirs = errors(rig, tmp_path, "cuda")
     assert ours < 1.5 * theirs

@@ -45,7 +45,7 @@ QWEN = {
 }
 COMPRESSED = compressed("block", ignore=["lm_head", "re:.*mlp.gate$"])
 COMPRESSED["config_groups"]["0"]["weights"]["block_structure"] = [128, 128]
-MATRIX = re.compile(r"proj(\.weight)?$")
+MATRIX = re.compile(r"proj(_qkv|_z|_qkvz)?(\.weight)?$")
 
 
 def in_blocks(matrix):
@@ -96,7 +96,7 @@ def round_activations(folder, rounding):
     """Changes the oracle of the model in `folder`, and returns its layers."""
     layers = oracle.reference(folder, torch.float32).model.layers
     for name, module in layers.named_modules():
-        if isinstance(module, torch.nn.Linear):
+        if isinstance(module, torch.nn.Linear) and MATRIX.search(name):
             module.register_forward_pre_hook(lambda _, inputs: rounding(inputs[0]))
         elif name.endswith("experts"):
             module.forward = partial(experts_with_rounding, module, rounding)

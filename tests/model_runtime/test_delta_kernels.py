@@ -134,6 +134,7 @@ def test_decode_writes_the_state_once_in_eight_steps(layer):
     assert written == [8, 16]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("a", [-20, 60])
 def test_a_repeated_token_that_overwrites_all_is_stable_however_fast_the_state_fades(layer, a):
     def repeat(qkv, gates):
