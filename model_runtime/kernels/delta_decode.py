@@ -24,11 +24,12 @@ from model_specs.delta_record import PENDING
 class Tiling(NamedTuple):
     rows: int  # of the state, read at one time
     warps: int
+    registers: int | None = None  # a thread's limit
 
 
 # One warp spans a row of 128 values, so the sums over rows stay within threads. A multiprocessor
-# holds many such programs, whose reads cover each other's arithmetic.
-TILING = Tiling(16, 1)
+# holds twelve such programs, whose reads cover each other's arithmetic.
+TILING = Tiling(16, 1, 168)
 
 
 @triton.jit
@@ -188,4 +189,5 @@ def delta_decode(
         PENDING=PENDING,
         ROWS=min(TILING.rows, spec.key_size),
         num_warps=TILING.warps,
+        maxnreg=TILING.registers,
     )
