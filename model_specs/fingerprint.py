@@ -64,7 +64,7 @@ def earlier_fingerprint(config: Config) -> str | None:
                 file.seek(offset)
                 digest.update(file.read(4096))
     earlier = digest.hexdigest()[:16]
-    with _record(config, f"sampled-{earlier}") as record:
+    with home_record(config, f"sampled-{earlier}") as record:
         if first := record.read():
             return earlier if first == current else None
         record.write(current)
@@ -89,7 +89,7 @@ def _file_digest(config: Config, path: Path) -> str:
     try:
         if path.stat().st_size < _WORTH_REMEMBERING:
             return _hash(path)
-        with _record(config, hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]) as record:
+        with home_record(config, hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]) as record:
             stat = path.stat()
             version = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
             known, _, digest = record.read().partition(":")
@@ -116,7 +116,7 @@ def _hash(path: Path) -> str:
 
 
 @contextmanager
-def _record(config: Config, name: str) -> Iterator[TextIO]:
+def home_record(config: Config, name: str) -> Iterator[TextIO]:
     """A small file in the home folder. Processes that start together wait for the first one."""
     home = Path(config.home).expanduser()
     with ExitStack() as stack:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from model_specs.fallback import cannot_run, fallback_spec, transformers_knows
 from model_specs.families import FAMILIES
 from model_specs.families.base import Family
 from model_specs.files import ModelFiles, find_model
@@ -26,8 +27,11 @@ def load_spec(config: Config, *, sparse_search: bool = False) -> ModelSpec:
     files = find_model(config)
     model, adapter_notes = files.base.name, _adapter_notes(config, files)
     source = model_config(files)
+    own = _family(config, model, source)
+    if own is None:
+        return _on_transformers(config, files, source, sparse_search)
     try:
-        family = _family(model, source).read(source)
+        family = own.read(source)
         layers = tuple(family.layer(index) for index in range(family.num_hidden_layers))
         layer_embeddings = family.layer_embeddings()
     except (ValueError, TypeError, msgspec.ValidationError) as error:
@@ -72,22 +76,56 @@ def _adapter_notes(config: Config, files: ModelFiles) -> tuple[str, ...]:
     return () if config.adapter else (f"the adapter in {config.model} is merged into {base}",)
 
 
-def _family(model: str, source: dict[str, Any]) -> type[Family]:
-    """By `model_type`, as in transformers. Where that is no family of ours, by class name."""
+def _family(config: Config, model: str, source: dict[str, Any]) -> type[Family] | None:
+    """By `model_type`, as in transformers. Where that is no family of ours, by class name.
+
+    None stands for transformers' code.
+    """
     kind, classes = source.get("model_type"), source.get("architectures")
     if not isinstance(classes, list):
         classes = []
     if classes and all(_OTHER_HEAD.search(str(name)) for name in classes):
         raise UsageError(f"model {model} is a {classes[0]}, which does not generate text")
-    if isinstance(kind, str) and kind in FAMILIES:
-        return FAMILIES[kind]
-    for family in FAMILIES.values():
-        if classes[:1] == [f"{family.__name__}ForCausalLM"]:
-            return family
+    if config.model_code != "transformers":
+        if isinstance(kind, str) and kind in FAMILIES:
+            return FAMILIES[kind]
+        for family in FAMILIES.values():
+            if classes[:1] == [f"{family.__name__}ForCausalLM"]:
+                return family
+    if not transformers_knows(kind):
+        others = "transformers has no such type"
+        if _code_notes(source):
+            others += ", and the model's own code is never run"
+    elif config.model_code == "native":
+        others = "--model-code auto would try transformers' code"
+    else:
+        return None
     raise UsageError(
         f"model {model} has the model_type {kind} and the architectures {classes}; "
-        f"the supported types are {', '.join(FAMILIES)}"
+        f"the supported types are {', '.join(FAMILIES)}; {others}"
     )
+
+
+def _on_transformers(
+    config: Config, files: ModelFiles, source: dict[str, Any], sparse_search: bool
+) -> ModelSpec:
+    is_quantized = source.get("quantization_config") or source.get("compression_config")
+    only_ours = {
+        "an adapter": files.adapter,
+        "a quantised checkpoint": is_quantized,
+        "--quantization": config.quantization,
+        "sparse prefill": sparse_search or config.sparse_patterns is not None,
+    }
+    for feature, wanted in only_ours.items():
+        if wanted:
+            raise cannot_run(config.model, f"{feature} needs one of our own families")
+    spec = fallback_spec(config, files.base.folder)
+    assert spec.fallback
+    notes = _code_notes(source)
+    if config.model_code == "auto":
+        kind, name = source["model_type"], spec.fallback.architecture
+        notes += (f"we have no code for the model_type {kind}, so transformers' {name} runs",)
+    return replace(spec, notes=notes)
 
 
 def _code_notes(source: dict[str, Any]) -> tuple[str, ...]:

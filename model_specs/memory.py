@@ -16,7 +16,7 @@ from protocol.config import Config
 from protocol.errors import UsageError
 
 CUDA_CONTEXT = 768 << 20  # what each process takes of a GPU before its first tensor
-_LEAST_ROOM = 384 << 20  # for the smallest steps and KV pool that are of any use
+LEAST_ROOM = 384 << 20  # for the smallest steps and KV pool that are of any use
 
 
 def gpu_name(device: str, memory_share: float) -> str:
@@ -30,6 +30,8 @@ def cuda_margin(tp: int) -> int:
 
 def weight_bytes(spec: ModelSpec, tp: int, item_size: int) -> int:
     """Of the rank that has the most. Norms, biases and FP8's scales are too small to count."""
+    if own := spec.fallback:
+        return (own.parameters - own.split_parameters * (tp - 1) // tp) * item_size
     four_bit = spec.four_bit if spec.weight_format == "4-bit" else None
     narrow = four_bit.matrices if four_bit else [frozenset[str]()] * spec.layers
     layers = Counter(zip(spec.layer_specs, narrow, strict=True)).items()
@@ -127,7 +129,7 @@ def _check_gpu(config: Config, spec: ModelSpec, tp: int, device: Device) -> None
     size = ITEM_SIZES[dtype]
 
     def room(tp: int) -> int:
-        return device.memory - cuda_margin(tp) - _LEAST_ROOM
+        return device.memory - cuda_margin(tp) - LEAST_ROOM
 
     def fits(spec: ModelSpec = spec, tp: int = tp, size: int = size) -> bool:
         return weight_bytes(spec, tp, size) <= room(tp)

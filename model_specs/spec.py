@@ -172,6 +172,18 @@ class FourBitSpec(msgspec.Struct, frozen=True, kw_only=True):
     adapted: bool = False  # others would be too, if an adapter did not change them
 
 
+class FallbackSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """A model that runs on transformers' own modules. Its spec has a layer for each call of
+    attention, and says no more of it than the KV cache and the memory estimates need."""
+
+    architecture: str  # the name of its class
+    body: str  # the module that gives the last hidden states
+    attention_modules: tuple[str, ...]  # the one that makes each call
+    parameters: int
+    split_parameters: int  # those of them that tensor-parallel ranks share out
+    activation_width: int  # the values that a layer may hold for one token
+
+
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     layer_specs: tuple[LayerSpec, ...]
     hidden_size: int
@@ -188,6 +200,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     weight_format: WeightFormat  # of the layers' matrices, by request or as the checkpoint has it
     four_bit: FourBitSpec | None  # if the checkpoint has 4-bit matrices, however they are kept
     notes: tuple[str, ...]
+    fallback: FallbackSpec | None = None
 
     @property
     def fp8(self) -> bool:

@@ -104,12 +104,16 @@ def logit_bytes(spec: ModelSpec, sizes: StepSizes, tp: int, item_size: int) -> i
     """Likewise for the logits and the sampler, which come when the layers' memory is free again."""
     rows = sizes.max_sequences + sizes.max_prompts
     gathered = 1 if tp == 1 else 2.5  # a rank's own part, all the parts, and the whole
+    if spec.fallback:  # transformers scales or caps the logits in copies
+        gathered = 3
     copies = min(rows, COPIED_ROWS) * (item_size + 8)
     return int((rows * item_size * gathered + copies) * spec.vocab_size * 1.25)
 
 
 def mlp_width(spec: ModelSpec, layer: LayerSpec, tp: int) -> int:
     """The values that an MLP holds for one token."""
+    if spec.fallback:
+        return spec.fallback.activation_width
     size = max(kept(spec, share(layer.mlp.size, tp, rank)) for rank in range(tp))
     if isinstance(layer.mlp, DenseSpec):
         return 3 * size

@@ -52,6 +52,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         ReplyFormatName,
         _about("How the model writes thinking and tool calls; auto is its template's."),
     ] = "auto"
+    model_code: Annotated[
+        Literal["auto", "native", "transformers"],
+        _about("Whose layers run; auto is ours if we have the model's family."),
+    ] = "auto"
     weights: Annotated[
         Literal["checkpoint", "random"],
         _about("Random weights need only the config and tokenizer, and are for benchmarks."),

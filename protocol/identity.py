@@ -34,6 +34,7 @@ COMPARED_BY: dict[str, Check] = {
     "pinned": NOBODY,
     "generation_config": Check.FINISHED_RUN | Check.RUN,  # a job's rows get it at intake
     "reply_format": EVERYONE,
+    "model_code": EVERYONE,
     "device": EVERYONE,  # where it decides what the dtype `auto` means
     "dtype": EVERYONE,
     "quantization": EVERYONE,

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from model_runtime.cache.pool import KvPool, PoolShapes, StatePool
 from model_runtime.kernels import REFERENCE, Kernels, triton_kernels
 from model_runtime.kernels.operands import FP8
 from model_runtime.kernels.self_test import kernel_problem
+from model_runtime.models.decoder import Model
 from model_runtime.sampling.sampler import Drawn
 from model_runtime.sampling.scores import DeviceScores, score
 from model_runtime.step.batch import Batch, Scoring, Segment
@@ -42,6 +43,9 @@ from model_specs.step_sizes import (
 )
 from protocol.config import Config, Placement
 
+if TYPE_CHECKING:
+    from model_runtime.models.fallback.model import FallbackModel
+
 log = logging.getLogger(__name__)
 
 _STATE_SIZES = {16, 32, 64, 128}
@@ -55,6 +59,7 @@ class Forward(NamedTuple):
 class Runner:
     """Made in two calls, so that plugins can change the model in between."""
 
+    model: "Model | FallbackModel"
     pools: list[KvPool]  # for each group of layers, and then the state's
     pages: int  # of the memory that they share
     _launch: Launch
@@ -77,15 +82,20 @@ class Runner:
         self.pagings, self.state_paging = self._shapes.pagings, self._shapes.state_paging
         self.kernels = _choose_kernels(spec, tp, self.dtype)
         patterns = load_patterns(config, spec)
-        self.model = load_model(
-            config,
-            spec,
-            tp,
-            self.kernels,
-            self.dtype,
-            fused=not config.plugin,
-            patterns=patterns if placement.role != "decode" else None,
-        )
+        if spec.fallback:
+            from model_runtime.models.fallback.load import load_fallback  # it imports transformers
+
+            self.model = load_fallback(config, spec, tp, self.kernels, self.dtype)
+        else:
+            self.model = load_model(
+                config,
+                spec,
+                tp,
+                self.kernels,
+                self.dtype,
+                fused=not config.plugin,
+                patterns=patterns if placement.role != "decode" else None,
+            )
         self._sparse = [x.sparse for x in self.model.attentions() if x.sparse]
         rows = self.sizes.max_sequences + self.sizes.max_prompts
         self._drawn = torch.zeros(rows, dtype=torch.int32, device=tp.device)  # by sequence
@@ -182,14 +192,16 @@ class Runner:
             self._pieces = PiecewiseGraphs(self._hidden, self.pools, self._graph_tokens)
         if self.placement.role == "prefill":
             return
-        how = partial(capture_warily, self.tp) if self.config.plugin else capture
+        is_ours = not (self.config.plugin or self.spec.fallback)
+        how = capture if is_ours else partial(capture_warily, self.tp)
         try:
             self._graphs = DecodeGraphs(self._hidden, self.pools, self.sizes.max_sequences, how)
         except NotCapturable as error:
             torch.cuda.synchronize()
             if str(error):
+                code = "a plugin" if self.config.plugin else "transformers' code"
                 log.warning(
-                    "decoding without CUDA graphs, as a plugin cannot be captured: %s", error
+                    "decoding without CUDA graphs, as %s cannot be captured: %s", code, error
                 )
 
     def _load(self, batch: Batch) -> Launch:

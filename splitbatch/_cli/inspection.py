@@ -6,9 +6,10 @@ import msgspec
 import typer
 
 from protocol.config import Config
+from protocol.errors import UsageError
 from splitbatch._cli import views
 from splitbatch._cli.job_options import with_job_options
-from splitbatch._cli.options import Input, Job, Json, client_command, configured, job_command
+from splitbatch._cli.options import ABOUT_INPUT, Job, Json, client_command, configured, job_command
 from splitbatch._cli.selection import Selection, with_selection
 from splitbatch._cli.source import open_source
 from splitbatch._cli.terminal import say, show, show_json
@@ -21,6 +22,9 @@ from splitbatch._tables.options import JobOptions
     "adapter",
     "generation_config",
     "reply_format",
+    "model_code",
+    "dtype",
+    "quantization",
     "max_model_len",
     "kv_cache_tokens",
     "kv_block_size",
@@ -33,26 +37,40 @@ def check(
     config: Config,
     options: JobOptions,
     selection: Selection,
-    rows: Input,
+    rows: Annotated[str | None, typer.Argument(metavar="[INPUT]", help=ABOUT_INPUT)] = None,
     as_json: Json = False,
 ) -> None:
-    """Find bad rows and count tokens, without loading weights. Exits 3 if a row would fail.
+    """Size a model, find bad rows and count tokens, without weights. Exits 3 if a row would fail.
 
     \b
+    splitbatch check --model Qwen/Qwen3-8B
     splitbatch check rows.jsonl --model Qwen/Qwen3-8B --max-model-len 8192
     splitbatch check reviews.csv --model Qwen/Qwen3-8B --template 'Rate: {{ text }}'
     """
     from jobs.validation.check import check as check_file
+    from model_specs.needs import model_needs
     from splitbatch._cli.pilot import Estimate
 
+    if rows is None:
+        if (options, selection) != (JobOptions(), Selection()):
+            raise UsageError("the options that make or pick rows need an INPUT")
+        needs = model_needs(config)
+        if as_json:
+            show_json({"model": msgspec.to_builtins(needs)})
+        else:
+            show(*views.model_needs(needs), f"context: {needs.context:,} tokens")
+        return
     with open_source(config, rows, options) as source:
         part = selection.nonempty(source)
         report = check_file(config, part.source.requests())
     estimate = part.pilot_of and Estimate.of_check(report, part.pilot_of)
+    needs = model_needs(config)
     if as_json:
-        show_json(msgspec.to_builtins(report) | (estimate.figures() if estimate else {}))
+        figures = msgspec.to_builtins(report) | (estimate.figures() if estimate else {})
+        show_json(figures | {"model": msgspec.to_builtins(needs)})
     else:
         show(*views.findings(report), *([str(estimate)] if estimate else []))
+        show(*views.model_needs(needs))
     raise typer.Exit(3 if report.errors else 0)
 
 

@@ -13,6 +13,7 @@ from splitbatch._cli.terminal import count, duration, size, table
 
 if TYPE_CHECKING:
     from jobs.validation.check import Report
+    from model_specs.needs import Needs
 
 
 Json = Mapping[str, Any]
@@ -149,6 +150,25 @@ def worker_table(workers: Iterable[Json]) -> list[str]:
 def _kv_use(worker: Json) -> str:
     used, total = worker["kv_blocks_in_use"], worker["kv_blocks_total"]
     return f"{used:,}/{total:,} ({used / max(total, 1):.0%})"
+
+
+def model_needs(needs: "Needs") -> list[str]:
+    code = f"transformers' {needs.architecture}" if needs.architecture else "splitbatch's own"
+    kind = needs.dtype if needs.weight_format == "plain" else needs.weight_format
+    gpus = [
+        f"  {x.count} x {x.gpu}, with {size(x.free_bytes)} left on each for the KV cache and steps"
+        if x.count
+        else f"  no number of {x.gpu} in one host"
+        for x in needs.gpus
+    ]
+    return [
+        f"model code: {code}",
+        f"weights: {size(needs.weight_bytes)} on a GPU, in {kind}; "
+        f"{size(needs.cpu_weight_bytes)} on the CPU",
+        "GPUs that a group needs, at the least:",
+        *gpus,
+        *(f"note: {note}" for note in needs.notes),
+    ]
 
 
 def findings(report: "Report") -> list[str]:

@@ -171,7 +171,7 @@ def test_rope_scaling_extends_the_context(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "gpt2.*llama.*qwen3"),
+        ({"model_type": "novel", "architectures": ["NovelLMHeadModel"]}, "novel.*llama.*qwen3"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE scaling longrope"),
         ({"rope_parameters": {"rope_type": "linear", "factor": 0}}, "malformed.*factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "each type of layer"),

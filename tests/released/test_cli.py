@@ -130,7 +130,8 @@ def test_a_command_has_its_arguments_flags_and_defaults(sandbox, command):
 
     usage = re.sub("[{}]", "", help_text.partition("\n")[0]).partition("[OPTIONS]")[2].split()
     count = len(arguments.split())
-    assert usage[:count] == arguments.split()
+    pairs = zip(usage[:count], arguments.split(), strict=True)
+    assert all(now in (then, f"[{then}]") for now, then in pairs)  # it may have become optional
     assert all(added.startswith("[") for added in usage[count:])
     required = {flag for flag, option in options.items() if "required]" in option.text}
     assert required <= ({"--text", "-o", "--output"} if command == "sparse-search" else set())
