@@ -13,7 +13,7 @@ demo: .venv/installed
 	$(BIN)/splitbatch run examples/chat.jsonl -o out.jsonl \
 		--model HuggingFaceTB/SmolLM2-135M-Instruct --prefill 1 --decode 1
 
-test: .venv/extras programs
+test: .venv/extras programs .venv/compiled
 	$(PYTEST) -m 'not slow'
 
 test-slow: .venv/extras programs
@@ -28,6 +28,11 @@ lint: .venv/extras
 
 programs: .venv/installed
 	@.ci/install-programs "$(PROGRAMS)"
+
+# Each of pytest's workers would compile these. With --jobs, this runs while the extras install.
+.venv/compiled: .venv/installed
+	-$(BIN)/python -c 'import compressed_tensors, openai, pandas, peft'
+	touch $@
 
 # Apart, since they are a download of 230 MB that the demo does not need.
 .venv/extras: .venv/installed
