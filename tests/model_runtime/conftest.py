@@ -1,4 +1,5 @@
 import os
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -6,6 +7,28 @@ import torch
 # Before any test here imports Triton, as transformers' models and compressed-tensors do.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture
+def quick_interpreter(monkeypatch):
+    """Triton's interpreter patches `tl` again at each call of a device function, which is a third
+    of its time. The patches last until the launch ends, so once for each module does the same."""
+    from triton.runtime import interpreter
+
+    launch, patch_lang = interpreter.GridExecutor.__call__, interpreter._patch_lang
+
+    def quick_launch(*args, **options):
+        scopes = {}
+
+        def once(function):
+            if function.__module__ not in scopes:
+                scopes[function.__module__] = patch_lang(function)
+            return scopes[function.__module__]
+
+        with patch.object(interpreter, "_patch_lang", once):
+            return launch(*args, **options)
+
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", quick_launch)
 
 
 @pytest.fixture(params=["interpreted", pytest.param("bf16", marks=pytest.mark.gpu)])
@@ -16,4 +39,5 @@ def make(request):
         return Maker("cuda", torch.bfloat16, 1e-2)
     if torch.cuda.is_available():
         pytest.skip("one process cannot both interpret and compile kernels")
+    request.getfixturevalue("quick_interpreter")
     return Maker("cpu", torch.float32, 1e-5)
