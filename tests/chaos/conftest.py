@@ -13,10 +13,11 @@ collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]  # prlimi
 
 
 @pytest.fixture(scope="session")
-def undisturbed(tmp_path_factory, tiny_model):
+def undisturbed(request, tmp_path_factory, tiny_model):
     """Every row's result from one colocated worker to which nothing happens, by `custom_id`."""
+    any_slow = any(item.get_closest_marker("slow") for item in request.session.items)
     with closing(Sandbox(tmp_path_factory.mktemp("undisturbed"))) as sandbox:
-        rows = sandbox.write_rows("in.jsonl", LONG + MIXED + SHORT)
+        rows = sandbox.write_rows("in.jsonl", LONG + MIXED + SHORT * any_slow)
         options = ["--model", tiny_model, "--kv-cache-tokens", 16384]
         sandbox.run("run", rows, "-o", "out.jsonl", *options, env=ONE_THREAD)
         return {row["custom_id"]: row for row in read_rows(sandbox.folder / "out.jsonl")}

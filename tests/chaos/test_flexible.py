@@ -3,11 +3,14 @@
 import os
 import signal
 
+import pytest
+
 from tests.chaos.rows import MIXED
 
 OPTIONS = ["--kv-cache-tokens", 2048, "--max-sequences", 8]
 
 
+@pytest.mark.slow
 def test_flexible_groups_change_role_within_a_job(rig):
     # One device gets one colocated group, so flexible ones must take its place.
     os.kill(rig.pids("worker-0")[0], signal.SIGTERM)

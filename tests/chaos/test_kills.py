@@ -7,6 +7,8 @@ import time
 from collections import deque
 from contextlib import contextmanager, suppress
 
+import pytest
+
 from tests.chaos.rows import MIXED, prompts_computed, row
 from tests.cluster import flags
 
@@ -76,9 +78,11 @@ def kill(rig, victim, rank):
         rig.wait_for_restart(victim, pids)
 
 
-def test_each_kind_of_process_is_killed_with_rows_in_every_state(rig):
-    victims = [("decode-0", 0), ("api", None), ("prefill-0", 0), ("coordinator", None)]
+@pytest.mark.parametrize("first", [[], pytest.param([("decode-0", 0)], marks=pytest.mark.slow)])
+def test_each_kind_of_process_is_killed_with_rows_in_every_state(rig, first):
+    victims = [*first, ("api", None), ("prefill-0", 0), ("coordinator", None)]
     victims += [("decode-0", 1), ("redis", None)]
+    (rig.folder / "prompts.log").unlink(missing_ok=True)
     rig.gates.close(*ROLES)
     job = rig.client.submit(MIXED)
     counted, history = [], []
@@ -114,6 +118,7 @@ def test_a_finished_row_is_out_of_a_crashs_reach_within_two_seconds(rig):
     (rig.folder / "prompts.log").unlink()  # other tests expect only MIXED rows there
 
 
+@pytest.mark.slow
 def test_a_stopped_rank_restarts_its_group(rig):
     rows = MIXED[:12]
     rig.gates.close("decode")

@@ -10,10 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import pytest
 import zmq
 
 from protocol.messages import PROTOCOL_VERSION
 from tests.chaos.rows import MIXED
+from tests.stages import rig as stages
 
 OPTIONS = ["--prefill", 1, "--decode", 1, "--decode-tp", 2, "--kv-cache-tokens", 2048]
 _BAD_BODY = b"\x96%c\x01\x01\x00\x00\x91\x80" % PROTOCOL_VERSION
@@ -92,7 +94,9 @@ def test_junk_on_every_socket_kills_nothing(rig):
     assert "\x1b" not in rig.process.stderr
 
 
-def test_a_models_own_code_is_not_run(rig, tiny_model, tmp_path):
+@pytest.fixture
+def with_own_code(tiny_model, tmp_path):
+    """A model, and the file that its code would write."""
     model, proof = tmp_path / "model", tmp_path / "it ran"
     shutil.copytree(tiny_model, model)
     (model / "remote.py").write_text(f"open({os.fspath(proof)!r}, 'w').close()\n")
@@ -102,7 +106,18 @@ def test_a_models_own_code_is_not_run(rig, tiny_model, tmp_path):
     ]:
         settings = json.loads((model / name).read_text())
         (model / name).write_text(json.dumps(settings | {"auto_map": auto_map}))
+    return model, proof
 
+
+def test_loading_a_model_runs_none_of_its_code(with_own_code):
+    model, proof = with_own_code
+    assert stages.Rig(model).run([stages.request([5])])
+    assert not proof.exists()
+
+
+@pytest.mark.slow
+def test_a_worker_runs_none_of_a_models_code(rig, with_own_code):
+    model, proof = with_own_code
     # It loads all of the model before the handshake tells it that this cluster has another.
     assert "refused" in rig.start_worker("guest", "both", "--model", model).wait(2).stderr
     assert not proof.exists()

@@ -61,10 +61,18 @@ def test_rope_and_store(make, heads, groups, size, page, normed):
     make.check(cache.view(-1, size), wide_cache.view(-1, size))
 
 
-@pytest.mark.parametrize(("heads", "groups", "size", "page"), [*SHAPES, WIDEST])
-@pytest.mark.parametrize("splits", [1, 3])
-@pytest.mark.parametrize("fp8", [False, True])
-def test_decode_attention(make, heads, groups, size, page, splits, fp8):
+@matrix(
+    *(
+        (shape, splits, False)
+        for shape, splits in zip([*SHAPES, WIDEST], [1, 3, 1, 3], strict=True)
+    ),
+    *((shape, splits, True) for shape, splits in zip([*SHAPES, WIDEST], [3, 1, 3, 1], strict=True)),
+    shape=[*SHAPES, WIDEST],
+    splits=[1, 3],
+    fp8=[False, True],
+)
+def test_decode_attention(make, shape, splits, fp8):
+    heads, groups, size, page = shape
     make.tolerance = max(make.tolerance, 2e-3 * fp8)  # it multiplies in float16
     lengths = [1, page, 65, 333] + [5000] * (make.device == "cuda")
     cache, pages = make.paged([*lengths, 0], groups, size, page)

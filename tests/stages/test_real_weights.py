@@ -1,6 +1,7 @@
 """Published models in float32, through real clusters: greedy text equals transformers'."""
 
 import pytest
+import torch
 import transformers
 
 from tests import oracle
@@ -25,12 +26,24 @@ ROWS = [
 
 
 def answers_of_transformers(model, rows):
-    tokenizer, answers = transformers.AutoTokenizer.from_pretrained(model), []
-    for row in rows:
-        prompt = tokenizer.apply_chat_template(row["messages"], add_generation_prompt=True)
-        tokens = oracle.greedy(model, prompt["input_ids"], row["max_tokens"])
-        text = tokenizer.decode(tokens, skip_special_tokens=True)
-        answers.append((text, len(prompt["input_ids"]), len(tokens)))
+    """As one batch, since a step's time goes into reading the weights."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
+    prompts = tokenizer.apply_chat_template(
+        [row["messages"] for row in rows],
+        add_generation_prompt=True,
+        padding=True,
+        return_tensors="pt",
+    )
+    [most], mask = {row["max_tokens"] for row in rows}, prompts["attention_mask"]
+    output = oracle.reference(model, torch.float32).generate(
+        **prompts, max_new_tokens=most, do_sample=False
+    )
+    answers, end = [], tokenizer.eos_token_id
+    for length, tokens in zip(
+        mask.sum(1).tolist(), output[:, mask.shape[1] :].tolist(), strict=True
+    ):
+        count = tokens.index(end) + 1 if end in tokens else most
+        answers.append((tokenizer.decode(tokens[:count], skip_special_tokens=True), length, count))
     return answers
 
 
@@ -54,9 +67,17 @@ def answers_in(rows):
     ]
 
 
-@pytest.mark.parametrize(
-    "pools", [pytest.param("--colocate", marks=pytest.mark.slow), "--prefill 1 --decode 1"]
-)
+def test_in_chunks_through_separate_pools(sandbox):
+    rows = [row | {"max_tokens": 16} for row in ROWS[2:]]
+    options = flags(model=SMOL, prefill=1, decode=1, prefill_chunk=48, kv_cache_tokens=1024)
+    sandbox.run("run", sandbox.write_rows("in.jsonl", rows), "-o", "out.jsonl", *options)
+    answers = answers_of_transformers(SMOL, rows)
+    assert {count < 16 for _, _, count in answers} == {True, False}
+    assert answers_in(read_rows(sandbox.folder / "out.jsonl")) == answers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pools", ["--colocate", "--prefill 1 --decode 1"])
 def test_with_chunks_and_a_pool_that_forces_preemption(sandbox, expected, pools):
     tight = "--prefill-chunk 48 --kv-cache-tokens 256 --kv-block-size 16"
     client = sandbox.up("--model", SMOL, *pools.split(), *tight.split()).client

@@ -16,6 +16,10 @@ from tokenization.sequences import ChoiceState
 MODES = ["colocated", "split", "flexible"]
 
 
+def each_mode(*quick):
+    return matrix(*zip(quick), mode=MODES)
+
+
 @pytest.fixture(scope="module")
 def roomy(tiny_model):
     return Rig(tiny_model, prefix_sharing=False)
@@ -46,7 +50,7 @@ def test_a_tight_pool_changes_no_token(tiny_model, roomy, mode, seed):
     assert rig.run(requests, n=1 + seed) == roomy.run(requests, n=1 + seed)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@each_mode("colocated", "split")
 def test_preempted_rows_resume_where_they_were(tiny_model, mode):
     rig = Rig(tiny_model, mode, kv_block_size=16, kv_cache_tokens=256)
     # Rows that end at their second token teach the stage to expect short answers.
@@ -62,7 +66,7 @@ def test_preempted_rows_resume_where_they_were(tiny_model, mode):
     assert rig.counts["Preempted"] > 0
 
 
-@pytest.mark.parametrize("mode", MODES)
+@each_mode("flexible")
 def test_many_choices_of_the_longest_row_run_in_waves(tiny_model, roomy, mode):
     rig = Rig(tiny_model, mode, kv_block_size=16, kv_cache_tokens=64)
     assert rig.decode.engine.max_len == 48
@@ -110,7 +114,7 @@ def test_a_row_that_ends_at_its_first_token_never_reaches_decode(tiny_model):
     assert rig.counts == {"ChoiceState": 2}
 
 
-@pytest.mark.parametrize("mode", MODES)
+@each_mode("colocated", "split")
 def test_an_abort_at_any_step_frees_every_block_and_spares_the_others(tiny_model, roomy, mode):
     rig = Rig(tiny_model, mode, prefill_chunk=32, max_sequences=2, kv_block_size=16)
     for steps in range(12):

@@ -67,7 +67,11 @@ def test_a_note_on_the_model_is_shown_once_even_if_the_start_then_fails(sandbox,
     assert said.count("note: the model's own code is never run") == 1
 
 
-@pytest.mark.parametrize("limit", [{"OMP_THREAD_LIMIT": "1"}, {"OMP_DYNAMIC": "true"}], ids=str)
+@pytest.mark.parametrize(
+    "limit",
+    [pytest.param({"OMP_THREAD_LIMIT": "1"}, marks=pytest.mark.slow), {"OMP_DYNAMIC": "true"}],
+    ids=str,
+)
 def test_answers_are_right_when_openmp_withholds_threads(sandbox, run, tiny_model, limit):
     ids = list(range(3, 103))
     sandbox.write_rows("in.jsonl", [{"prompt": ids, "max_tokens": 0, "echo": True, "logprobs": 0}])

@@ -147,6 +147,7 @@ def test_groups_get_their_gpus_and_keep_them_across_a_restart(sandbox, visible, 
     assert sorted(device for first, _ in lives for device in first.split(",")) == ranks
 
 
+@pytest.mark.slow
 def test_a_private_ray_ends_with_a_killed_command(sandbox, tiny_model):
     up = sandbox.start("up", "--model", tiny_model, "--port", 0, "--launcher", "ray")
     log = sandbox.home / "logs/up/worker-0.log"
