@@ -1,7 +1,7 @@
 """The 4-bit products beside those in bf16, on one GPU: python -m benchmarks.four_bit [--tune]
 
-Each is timed with its weights unpacked in registers, and widened into scratch memory first. Where
-the two meet is where `model_specs/four_bit.py` should switch. --tune tries Hopper's tilings.
+A dense one is timed with its weights unpacked in registers, and widened into scratch memory first.
+Where the two meet is where `model_specs/four_bit.py` should switch. --tune tries Hopper's tilings.
 """
 
 import argparse
@@ -53,8 +53,8 @@ def _microseconds(call: Call, expected: Tensor) -> float:
     return 1000 * milliseconds
 
 
-def _report(name: str, operations: int, plain: Call, packed: Call, widened: Call) -> None:
-    times = [_microseconds(call, plain()) for call in (plain, packed, widened)]
+def _report(name: str, operations: int, plain: Call, *others: Call) -> None:
+    times = [_microseconds(call, plain()) for call in (plain, *others)]
     cells = (f"{time:8,.0f} us {operations / time / 1e6:4.0f} TFLOP/s" for time in times)
     print(f"{name:>14}", *cells, sep=" | ", flush=True)
 
@@ -94,18 +94,15 @@ def grouped(steps: list[int], tune: bool) -> None:
         narrow.append(Matrices(words, scales, bias))
         wide.append(Matrices(values, None, bias))
 
-    def layer(x: Tensor, logits: Tensor, matrices: list[Matrices], widen_from: float) -> Tensor:
+    def layer(x: Tensor, logits: Tensor, matrices: list[Matrices]) -> Tensor:
         counts = torch.empty(EXPERTS, 32, dtype=torch.int32, device=DEVICE)[:, 0]
         chosen = routing.route(logits, TOP_K, True, counts)
-        with patch.object(experts, "WIDEN_FROM_ROWS", widen_from):
-            return experts.experts(x, chosen, matrices[0], matrices[1], Activation("clamped"))
+        return experts.experts(x, chosen, matrices[0], matrices[1], Activation("clamped"))
 
     for tokens in steps:
         x, logits = (torch.randn(tokens, n, dtype=DTYPE, device=DEVICE) for n in (SIZE, EXPERTS))
-        plain, packed, widened = (
-            partial(layer, x, logits, *how) for how in ((wide, 0), (narrow, torch.inf), (narrow, 0))
-        )
-        _report(f"experts {tokens}", 6 * tokens * TOP_K * SIZE**2, plain, packed, widened)
+        plain, packed = (partial(layer, x, logits, each) for each in (wide, narrow))
+        _report(f"experts {tokens}", 6 * tokens * TOP_K * SIZE**2, plain, packed)
         if tune:
             pairs = list(zip(_tilings(2), _tilings(1), strict=True))
             _tune(packed, experts.HOPPER_FOUR_BIT_TILINGS, pairs)

@@ -11,9 +11,9 @@ from model_specs.spec import FourBitSpec, LayerSpec
 
 ALIGNMENT = 32  # of a rank's rows and columns
 SMALLEST_GROUP, LARGEST_GROUP = 16, 128  # inputs with one scale, as they are kept
-# Large steps widen a matrix into scratch memory, and multiply in 16 bits: from so many tokens, in
-# slabs of so many weights at most, and for experts from so many tokens for each.
-WIDEN_FROM_TOKENS, MOST_WIDENED, WIDEN_FROM_ROWS = 512, 1 << 27, 1024
+# Large steps widen a dense matrix into scratch memory, and multiply in 16 bits: from so many
+# tokens, and in slabs of so many weights at most.
+WIDEN_FROM_TOKENS, MOST_WIDENED = 768, 1 << 27
 
 _MODELOPT = ("NVFP4", "W4A16_NVFP4")
 _PACKED = {

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from model_specs.cache_layout import state_group
 from model_specs.delta_record import TILE
-from model_specs.four_bit import MOST_WIDENED, WIDEN_FROM_ROWS, WIDEN_FROM_TOKENS
+from model_specs.four_bit import MOST_WIDENED, WIDEN_FROM_TOKENS
 from model_specs.memory import cuda_margin, kept, weight_bytes
 from model_specs.precision import ITEM_SIZES, Device, choose_dtype
 from model_specs.sharding import rank_heads, share
@@ -92,11 +92,9 @@ def scratch_bytes(spec: ModelSpec, tokens: int, tp: int, item_size: int) -> int:
     for layer in set(spec.layer_specs):
         largest = max(largest, min(_mixer_width(layer, tp) * spec.hidden_size, MOST_WIDENED))
         for mlp in layer.mlps:
-            gate_up = 2 * kept(spec, share(mlp.size, tp, 0)) * spec.hidden_size
             if isinstance(mlp, DenseSpec):
+                gate_up = 2 * kept(spec, share(mlp.size, tp, 0)) * spec.hidden_size
                 largest = max(largest, min(gate_up, MOST_WIDENED))
-            elif tokens * mlp.top_k >= WIDEN_FROM_ROWS * mlp.experts:
-                largest = max(largest, mlp.experts * gate_up)
     return largest * item_size
 
 

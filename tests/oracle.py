@@ -10,7 +10,11 @@ from protocol.requests import Generation, Score
 
 @cache
 def reference(model, dtype):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+    if loaded.config.model_type == "gpt_oss":  # transformers 5.17 takes 7, whatever the config says
+        for layer in loaded.model.layers:
+            layer.mlp.experts.limit = loaded.config.swiglu_limit
+    return loaded
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ In FP8 it quantises that by blocks, which a tile holds whole, so quantising take
 own. The second product scatters its rows to their slots. Every grid is sized for the most tiles
 that there can be, so nothing depends on the routing that the host would have to read.
 
-4-bit weights are unpacked in the products' registers, or on Hopper in a large step into a copy.
+4-bit weights are unpacked in the products' registers.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from model_runtime.kernels.activation import activate
-from model_runtime.kernels.four_bit_product import reorder, widen
+from model_runtime.kernels.four_bit_product import reorder
 from model_runtime.kernels.four_bit_tile import multiply_four_bit_tile
 from model_runtime.kernels.gpu import HOPPER, capability
 from model_runtime.kernels.operands import Activations, GroupScales, Matrices, Quantized, Routing
@@ -30,7 +30,6 @@ from model_runtime.kernels.tile_product import (
     tile_of_program,
     weight_tiles,
 )
-from model_specs.four_bit import WIDEN_FROM_ROWS
 from model_specs.quantization import BLOCK
 from model_specs.spec import SILU, Activation
 
@@ -229,8 +228,7 @@ def experts(
 ) -> Tensor:
     (tokens, top_k), hidden, size = routing.experts.shape, down.outputs, gate_up.outputs // 2
     slots, weight = tokens * top_k, down.values
-    per_expert = slots / len(weight)
-    rows = min(tile_rows(per_expert), max(_tilings(down, x.dtype)))
+    rows = min(tile_rows(slots / len(weight)), max(_tilings(down, x.dtype)))
     group = group_size(gate_up.values.nbytes // len(weight)) if rows > 16 else 1
     tiles = sort_into_tiles(routing, rows, group)
 
@@ -242,9 +240,6 @@ def experts(
                 chosen = routing.experts.flatten()
                 x = reorder(x, scales.order, chosen if parts == 2 else chosen[tiles.slots])
                 repeats = 1
-            # Elsewhere the 16-bit product has no taller tiles, and no copy engine to gain by.
-            if per_expert >= WIDEN_FROM_ROWS and capability(x.device) == HOPPER:
-                matrices = Matrices(widen(matrices.values, scales, x.dtype), None, matrices.bias)
         tiling = _tilings(matrices, x.dtype)[rows][2 - parts]
         gate = activation if parts == 2 else SILU  # which the second product does not apply
         _multiply(x, matrices, out, tiles, parts, repeats, rows, group, tiling, gate)

@@ -19,6 +19,7 @@ from model_specs.four_bit import MOST_WIDENED, WIDEN_FROM_TOKENS
 HOPPER_TILINGS = {16: Tiling(64, 4, 8), 64: Tiling(64, 4, 6), 128: Tiling(128, 4, 4)}
 _OTHER_TILINGS = {16: Tiling(64, 4, 6), 64: Tiling(128, 4, 4)}
 _WIDE_TILINGS = {16: Tiling(32, 4, 2)}  # without tensor cores
+_FEW_TILES = 132  # then no multiprocessor has a second, to multiply while the first unpacks
 _WIDENED_OUTPUTS, _REORDERED = 128, 1024  # of one program
 
 
@@ -130,6 +131,8 @@ def multiply_packed(x: Tensor, words: Tensor, scales: GroupScales, bias: Tensor 
         tilings = _WIDE_TILINGS
     rows = min(16 if tokens <= 32 else 64 if tokens <= 192 else 128, max(tilings))
     tiling, out = tilings[rows], x.new_empty(tokens, outputs)
+    if rows == 128 and -(-tokens // rows) * outputs <= _FEW_TILES * tiling.columns:
+        tiling = tiling._replace(columns=tiling.columns // 2)
     _four_bit_product[(-(-tokens // rows), -(-outputs // tiling.columns))](
         x,
         words,

@@ -59,11 +59,23 @@ def multiply_four_bit_tile(
             FLOATS,
             DTYPE,
         )
-        sums = tl.dot(tile, x.T, sums, input_precision="ieee")
+        sums = _awaited(tl.dot(tile, x.T, sums, input_precision="ieee"))
     result = sums.T
     if FLOATS:
         result *= load_for_outputs(row_scales_ptr, matrix, column, N, PARTS, COLUMNS)
     return result
+
+
+@triton.jit
+def _awaited(sums: tl.tensor) -> tl.tensor:
+    """No instruction, but a use of the sums, so that the product has ended before the loop goes on.
+
+    Otherwise Triton lets it run into the next step on Hopper, whose unpacking overwrites the
+    registers that it is still reading. That gives wrong sums now and then.
+    """
+    if not INTERPRETED:
+        sums = tl.inline_asm_elementwise("", "=f,0", [sums], tl.float32, False, 1)
+    return sums
 
 
 @triton.jit

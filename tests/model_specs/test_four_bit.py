@@ -112,10 +112,6 @@ def test_a_70b_model_fits_one_h100_until_an_adapter_widens_it(tmp_path):
 
 def test_a_step_counts_the_matrix_that_it_widens(tmp_path):
     dense, mixture = (load_spec(configured(tmp_path, AWQ, x)) for x in (LLAMA_70B, QWEN3_30B))
-    assert [scratch_bytes(dense, tokens, 1, 2) for tokens in (511, 512)] == [0, 256 << 20]
-    experts = 128 * 2 * 768 * 2048 * 2
-    assert scratch_bytes(mixture, 16383, 1, 2) < experts == scratch_bytes(mixture, 16384, 1, 2)
-    assert (
-        activation_bytes(mixture, 16384, 1, 2) - activation_bytes(mixture, 16383, 1, 2)
-        > experts / 2
-    )
+    assert [scratch_bytes(dense, tokens, 1, 2) for tokens in (767, 768)] == [0, 256 << 20]
+    assert activation_bytes(dense, 768, 1, 2) - activation_bytes(dense, 767, 1, 2) > 256 << 20
+    assert scratch_bytes(mixture, 16384, 1, 2) < 64 << 20  # its attention's, and no expert's

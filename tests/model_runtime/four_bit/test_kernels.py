@@ -6,7 +6,7 @@ import torch
 from tests.model_runtime.operands import KERNELS, Maker
 
 # isort: split
-from model_runtime.kernels import REFERENCE, experts, four_bit_product
+from model_runtime.kernels import REFERENCE, four_bit_product
 from model_runtime.kernels.operands import Matrices
 from model_runtime.kernels.reference.four_bit import unpack
 from model_runtime.weights.declared import Shard, Weight
@@ -71,7 +71,7 @@ def test_every_dtype_widens_to_the_rounded_weights(make, kind):
         ("int 128", 3),
         ("int in order", 40),
         ("mxfp4", 200),
-        *(pytest.param(kind, n, marks=slow) for kind in KINDS for n in (1, 70, 511, 600)),
+        *(pytest.param(kind, n, marks=slow) for kind in KINDS for n in (1, 70, 767, 800)),
     ],
 )
 def test_product(make, kind, tokens):
@@ -95,7 +95,7 @@ def test_product_in_float16(make, kind):
 def test_a_large_matrix_is_widened_in_slabs(make, monkeypatch, has_bias):
     monkeypatch.setattr(four_bit_product, "MOST_WIDENED", 128 * 64)
     words, scales, meant = matrices(make, "mxfp4", None, 288, 64)
-    x, bias = make.randn(512, 64), make.randn(288) * has_bias
+    x, bias = make.randn(768, 64), make.randn(288) * has_bias
     got = KERNELS.four_bit_product(x, words, scales, bias if has_bias else None)
     make.check(got, x.float() @ meant.T + bias)
 
@@ -116,21 +116,15 @@ def check_experts(make, kind, tokens, count, hidden, size):
 
 
 @pytest.mark.parametrize(
-    ("kind", "tokens", "widened"),
+    ("kind", "tokens"),
     [
-        ("mxfp4", 3, False),
-        ("int in order", 3, False),
-        ("nvfp4", 3, True),
-        *(
-            pytest.param(kind, tokens, widened, marks=slow)
-            for kind in KINDS
-            for tokens, widened in ((40, False), (150, False), (150, True))
-        ),
+        ("mxfp4", 3),
+        ("int in order", 3),
+        ("nvfp4", 3),
+        *(pytest.param(kind, tokens, marks=slow) for kind in KINDS for tokens in (40, 150)),
     ],
 )
-def test_experts(make, monkeypatch, kind, tokens, widened):
-    if widened:
-        monkeypatch.setattr(experts, "WIDEN_FROM_ROWS", 0)
+def test_experts(make, kind, tokens):
     hidden, size = (256, 128) if kind == "int 128" else (96, 96)
     check_experts(make, kind, tokens, 3, hidden, size)
 
@@ -142,11 +136,22 @@ def test_experts_of_gpt_oss_size(tokens):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [16, 100, 700])
+def test_a_product_gives_the_same_bits_each_time(tokens):
+    """A product whose registers are overwritten under it is seldom wrong, and not by much."""
+    make = Maker("cuda", torch.bfloat16, 1e-2)
+    words, scales, _ = matrices(make, "mxfp4", None, 28672, 4096)
+    x = make.randn(tokens, 4096)
+    first, *others = (four_bit_product.multiply_packed(x, words, scales, None) for _ in range(200))
+    assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 def test_products_of_llamas_size(kind):
     """Long enough to fill the loop's pipeline, which the interpreter does not have."""
     make = Maker("cuda", torch.bfloat16, 1e-2)
     words, scales, meant = matrices(make, kind, None, 4096, 14336)
-    for tokens in (1, 32, 100, 511, 2000):
+    for tokens in (1, 32, 100, 767, 2000):
         x = make.randn(tokens, 14336)
         make.check(KERNELS.four_bit_product(x, words, scales, None), x.float() @ meant.T)
