@@ -22,6 +22,7 @@ class Kernels(NamedTuple):
 
     quantize: Callable[..., Quantized]
     add_rms_norm: Callable[..., tuple[Activations, Tensor]]
+    add_normed: Callable[..., list[Activations]]
     gated_activation: Callable[..., Activations]
     gate_heads: Callable[..., Activations]
     rope_and_store: Callable[..., Tensor]
@@ -33,6 +34,7 @@ class Kernels(NamedTuple):
     four_bit_product: Callable[..., Tensor]
     route: Callable[..., Routing]
     experts: Callable[..., Tensor]
+    cap_logits: Callable[..., None]
     mask_logits: Callable[..., None]
     sample: Callable[..., Tensor]
 
@@ -40,6 +42,7 @@ class Kernels(NamedTuple):
 REFERENCE = Kernels(
     reference_pointwise.quantize,
     reference_pointwise.add_rms_norm,
+    reference_pointwise.add_normed,
     reference_pointwise.gated_activation,
     reference_pointwise.gate_heads,
     reference_attention.rope_and_store,
@@ -51,6 +54,7 @@ REFERENCE = Kernels(
     reference_four_bit.four_bit_product,
     reference_products.route,
     reference_products.experts,
+    reference_pointwise.cap_logits,
     reference_sampling.mask_logits,
     reference_sampling.sample,
 )
@@ -75,6 +79,7 @@ def triton_kernels() -> Kernels:
     return Kernels(
         pointwise.quantize,
         pointwise.add_rms_norm,
+        pointwise.add_normed,
         pointwise.gated_activation,
         pointwise.gate_heads,
         rope.rope_and_store,
@@ -86,6 +91,7 @@ def triton_kernels() -> Kernels:
         four_bit_product.four_bit_product,
         routing.route,
         experts.experts,
+        pointwise.cap_logits,
         sampling.mask_logits,
         sampling.sample,
     )

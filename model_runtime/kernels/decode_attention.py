@@ -31,7 +31,8 @@ from model_runtime.kernels.overlap import overlap
 TILING = (64, 4, 2, 2)
 FP8_TILING = (32, 1, 4, 4)
 _WIDEST_TILING = (16, 4, 1, 2)
-_LARGEST_TILING, _LARGEST_FP8_TILING = (16, 4, 2, 2), (32, 4, 2, 2)  # for heads of 512
+_TILINGS = {64: (64, 2, 2, 4), 512: (16, 4, 2, 2)}  # for some head sizes, in 16 bits
+_FP8_TILINGS = {256: (32, 2, 2, 2), 512: (32, 2, 2, 2)}
 
 
 @triton.jit
@@ -296,13 +297,13 @@ def decode_attention(
             num_stages=1 if is_widest(q) else 2,
         )
     step, warps, stages, density = _WIDEST_TILING if is_widest(q) else TILING
-    if size > 256 and q.element_size() == 2:
-        step, warps, stages, density = _LARGEST_TILING
+    if size in _TILINGS and q.element_size() == 2:
+        step, warps, stages, density = _TILINGS[size]
     rows = max(16, triton.next_power_of_2(heads // groups))  # a tensor core's height
     if rows > 32 and is_wide(q):
         step = min(step, 32)  # leaves shared memory for the queries
     if cache.dtype == FP8:
-        step, warps, stages, density = _LARGEST_FP8_TILING if size > 256 else FP8_TILING
+        step, warps, stages, density = _FP8_TILINGS.get(size, FP8_TILING)
         step, rows = min(step, page), max(8, triton.next_power_of_2(heads // groups))
 
     def launch(programs: int, counter: Tensor | None) -> None:
@@ -332,9 +333,11 @@ def decode_attention(
             num_stages=stages,
         )
 
-    if meanwhile is None:
-        launch(sequences * groups * splits, None)
-    else:
+    if meanwhile is not None and size <= 128:  # wider heads' prefill leaves no room beside it
         overlap(launch, density, meanwhile, q.device)
+    else:
+        launch(sequences * groups * splits, None)
+        if meanwhile is not None:
+            meanwhile()
     if splits > 1:
         _merge[(sequences * heads,)](parts, weights, out, splits, size)

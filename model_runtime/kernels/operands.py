@@ -33,6 +33,13 @@ class Quantized(NamedTuple):
 Activations = Tensor | Quantized
 
 
+class NormOutput(NamedTuple):
+    """One of several norms of the same values."""
+
+    weight: Tensor
+    rounding: Rounding | None
+
+
 class GroupScales(NamedTuple):
     """What the codes of 4-bit matrices, [..., inputs / 32, outputs, 4] in int32, stand for.
 

@@ -31,6 +31,22 @@ def overlap(
         main.wait_stream(side)
 
 
+def side_by_side(
+    small: Callable[[], Tensor], large: Callable[[], Tensor], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """In a graph, the small kernels fill the gaps between the large ones. Outside one, joining the
+    streams would cost the host more than that gains. What both read must outlive this call."""
+    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+        return small(), large()
+    main, side = torch.cuda.current_stream(device), _side(device)[0]
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        first = small()
+    second = large()
+    main.wait_stream(side)
+    return first, second
+
+
 @cache
 def _side(device: torch.device) -> tuple[torch.cuda.Stream, int]:
     multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count

@@ -1,8 +1,9 @@
-"""RMSNorm with the residual, the gated activation and heads' gates: one pass over memory each.
+"""RMSNorms with the residual, activations and the logits' cap: one pass over memory each.
 
-Each can leave its output in FP8, so that quantising costs no pass of its own.
+All but the cap can leave their output in FP8, so that quantising costs no pass of its own.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,15 @@ import triton.language as tl
 from torch import Tensor
 
 from model_runtime.kernels.activation import activate
-from model_runtime.kernels.operands import FP8, FP8_MAX, PER_TOKEN, Activations, Quantized, Rounding
+from model_runtime.kernels.operands import (
+    FP8,
+    FP8_MAX,
+    PER_TOKEN,
+    Activations,
+    NormOutput,
+    Quantized,
+    Rounding,
+)
 from model_specs.quantization import BLOCK
 from model_specs.spec import SILU, Activation
 
@@ -127,6 +136,76 @@ def add_rms_norm(
         num_warps=_warps(2 * block),
     )
     return out.result, x if residual is None else residual
+
+
+@triton.jit
+def _unit(x: tl.tensor, eps: float, SIZE: tl.constexpr) -> tl.tensor:
+    wide = x.to(tl.float32)
+    return wide * tl.rsqrt(tl.sum(wide * wide) / SIZE + eps)
+
+
+@triton.jit
+def _add_normed(
+    x_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    beside: tl.tuple,  # or None, like scalar_ptr
+    scalar_ptr: tl.tensor,
+    weights: tl.tuple,  # for each output, like the next two and SCALES
+    outs: tl.tuple,
+    scales: tl.tuple,
+    eps: float,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SCALES: tl.constexpr,
+) -> None:
+    column = tl.arange(0, WIDTH)
+    inside = column < SIZE
+    at = tl.program_id(0).to(tl.int64) * SIZE + column
+    x, residual = tl.load(x_ptr + at, inside, 0.0), tl.load(residual_ptr + at, inside, 0.0)
+    if beside is not None:
+        other = tl.load(beside[0] + at, inside, 0.0)
+        x = _unit(x, eps, SIZE) * tl.load(beside[1] + column, inside, 0.0)
+        x += _unit(other, eps, SIZE) * tl.load(beside[2] + column, inside, 0.0)
+    total = residual + _unit(x, eps, SIZE) * tl.load(weight_ptr + column, inside, 0.0)
+    if scalar_ptr is not None:
+        total *= tl.load(scalar_ptr)
+    total = total.to(residual.dtype)
+    tl.store(residual_ptr + at, total, inside)
+    unit = _unit(total, eps, SIZE)
+    for n in tl.static_range(len(outs)):
+        normed = unit * tl.load(weights[n] + column, inside, 0.0)
+        _store_row(outs[n] + at, normed, inside, scales[n], SCALES[n])
+
+
+def add_normed(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    outputs: Sequence[NormOutput] = (),
+    beside: tuple[Tensor, Tensor, Tensor] | None = None,
+    scalar: Tensor | None = None,
+) -> list[Activations]:
+    tokens, size = x.shape
+    outs = [_output(residual, size, each.rounding) for each in outputs]
+    block = triton.next_power_of_2(size)
+    _add_normed[(tokens,)](
+        x.contiguous(),
+        residual,
+        weight,
+        beside,
+        scalar,
+        tuple(each.weight for each in outputs),
+        tuple(out.values for out in outs),
+        tuple(out.scales for out in outs),
+        eps,
+        SIZE=size,
+        WIDTH=block,
+        SCALES=tuple(out.scales_per_row for out in outs),
+        num_warps=_warps(block),
+    )
+    return [out.result for out in outs]
 
 
 @triton.jit
@@ -254,3 +333,16 @@ def gate_heads(
         num_warps=_warps(2 * block),
     )
     return out.result
+
+
+@triton.jit
+def _cap_logits(logits_ptr: tl.tensor, size: int, CAP: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    at = logits_ptr + tl.program_id(0).to(tl.int64) * size + column
+    x = tl.load(at, column < size).to(tl.float32)
+    tl.store(at, CAP * (2 * tl.sigmoid(2 * x) - 1), column < size)
+
+
+def cap_logits(logits: Tensor, cap: float) -> None:
+    rows, size = logits.shape
+    _cap_logits[(rows, triton.cdiv(size, 4096))](logits, size, cap, 4096)

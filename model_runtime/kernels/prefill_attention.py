@@ -31,7 +31,15 @@ FP8_TILING = (64, 4, 3, 64, None)
 FLAT_TILING = (FLAT_PIECE, 8, 2, 128, 128)
 _WIDE_TILING = (32, 4, 2, 64, None)
 _WIDEST_TILING = (16, 4, 1, 64, None)
-_LARGEST_TILING = (16, 8, 2, 32, None)  # for heads of 512, whose sums fill the registers
+_LARGEST_TILING = (32, 4, 2, 16, None)  # for heads of 512, whose sums fill the registers
+_FLAT_TILINGS = {  # for some head sizes; the wide ones leave no room for decode attention
+    64: (FLAT_PIECE, 4, 2, 64, None),
+    256: (FLAT_PIECE, 8, 2, 128, None),
+    512: (FLAT_PIECE, 4, 1, 64, None),
+}
+# The most dimensions of V that a program over a flat copy sums. A head of 512 takes two programs,
+# which both compute its scores: the sums of a tensor core's 64 rows would not fit in registers.
+_MOST_VALUES = 256
 
 
 @triton.jit(do_not_specialize_on_alignment=["lengths_ptr", "starts_ptr"])
@@ -43,12 +51,14 @@ def _flatten(
     blocks_ptr: tl.tensor,
     flat_starts_ptr: tl.tensor,
     owners_ptr: tl.tensor,
+    query_starts_ptr: tl.tensor,
     out_ptr: tl.tensor,  # [tokens, 2 (K, V), G, D]
     G: tl.constexpr,
     D: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     PIECE: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     piece, group = tl.program_id(0) // G, tl.program_id(0) % G
     sequence, lane = tl.load(owners_ptr + piece), tl.arange(0, PIECE)
@@ -56,42 +66,52 @@ def _flatten(
         piece * PIECE - tl.load(flat_starts_ptr + sequence),
         tl.load(lengths_ptr + sequence),
     )
+    inside = (first + lane < end)[:, None]  # the rest is zeros, which attention may weigh by 0
+    if WINDOW is not None:  # the blocks before the first query's window are gone
+        count = tl.load(query_starts_ptr + sequence + 1) - tl.load(query_starts_ptr + sequence)
+        oldest = window_start(end - count, WINDOW, 1)
+        if first + PIECE <= oldest:
+            return
+        inside &= (first + lane >= oldest)[:, None]
     block = blocks_at(blocks_ptr + tl.load(starts_ptr + sequence), first, end, PAGE, PIECE)
     dim = tl.arange(0, D)[None, :]
     at = (((block.to(tl.int64) * (BLOCK_STRIDE // (PAGE * D)) + group) * PAGE + lane % PAGE) * D)[
         :, None
     ] + dim
     out = out_ptr + (((piece * PIECE + lane).to(tl.int64) * 2 * G + group) * D)[:, None] + dim
-    inside = (first + lane < end)[:, None]  # the rest is zeros, which attention may weigh by 0
     tl.store(out, tl.load(k_ptr + at, inside, 0.0).to(out_ptr.dtype.element_ty))
     tl.store(out + G * D, tl.load(v_ptr + at, inside, 0.0).to(out_ptr.dtype.element_ty))
 
 
 @triton.jit
 def _attend_flat(
-    q: tl.tensor,
+    q: tl.tensor,  # as many dimensions as a tile of `flat` has
+    q_rest: tl.tensor,  # as many again, or None
     running: Running,
     flat: tl.tensor_descriptor,
-    row: tl.tensor,  # of the sequence's first token
-    column: tl.tensor,  # of this head's K
+    corner: tl.tuple,  # the sequence's first row, and the columns of K and of V
     start: tl.tensor,
     end: tl.tensor,
     last_visible: tl.tensor,
+    first_visible: tl.tensor,
     scale: float,
-    G: tl.constexpr,
-    D: tl.constexpr,
-    STEP: tl.constexpr,
 ) -> Running:
     """`attend`, over the flat copy."""
+    STEP: tl.constexpr = flat.block_shape[0]
     sums, top, total = running
+    row, k_column, v_column = corner
+    lane = tl.arange(0, STEP)[None, :]
     for first in range(start, end, STEP):
-        scores = tl.dot(q, tl.trans(flat.load([row + first, column])))
+        scores = tl.dot(q, flat.load([row + first, k_column]).T)
+        if q_rest is not None:
+            scores = tl.dot(q_rest, flat.load([row + first, k_column + q.shape[1]]).T, scores)
         if last_visible is not None:
-            visible = tl.arange(0, STEP)[None, :] <= (last_visible - first)[:, None]
-            scores = tl.where(visible, scores, -float("inf"))
+            scores = tl.where(lane <= (last_visible - first)[:, None], scores, -float("inf"))
+        if first_visible is not None:
+            scores = tl.where(lane >= (first_visible - first)[:, None], scores, -float("inf"))
         weights, fade, top = weigh(scores, top, scale)
         total = total * fade + tl.sum(weights, 1)
-        v = flat.load([row + first, column + G * D])
+        v = flat.load([row + first, v_column])
         sums = tl.dot(weights.to(v.dtype), v, sums * fade[:, None])
     return Running(sums, top, total)
 
@@ -122,11 +142,14 @@ def _prefill(
     WINDOW: tl.constexpr,
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
+    VALUES: tl.constexpr,  # the dimensions of V that a program sums
 ) -> None:
     # Sequence s owns the tiles from query_starts[s] // TOKENS + s on. The last tiles see the most,
     # so they start first.
     TOKENS: tl.constexpr = ROWS // (H // G)
-    tile, group = (tl.num_programs(0) - 1 - tl.program_id(0)) // G, tl.program_id(0) % G
+    PARTS: tl.constexpr = D // VALUES
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // (G * PARTS)
+    group, part = tl.program_id(0) // PARTS % G, tl.program_id(0) % PARTS * VALUES
     sequence = -1
     for base in range(0, sequences, 256):
         s = base + tl.arange(0, 256)
@@ -144,18 +167,20 @@ def _prefill(
     token, head = offset + row // (H // G), group * (H // G) + row % (H // G)
     real = ((row < TOKENS * (H // G)) & (token < count))[:, None]
     q_row = (query_start + token).to(tl.int64)[:, None]
-    column = head[:, None] * D + tl.arange(0, D)[None, :]
+    column = head[:, None] * D + tl.arange(0, VALUES)[None, :]
     q = tl.load(q_ptr + q_row * q_stride + column, real, 0.0)
 
     diagonal = (before + offset) // STEP * STEP
-    end, last, running = before + tl.minimum(offset + TOKENS, count), before + token, begin(ROWS, D)
+    end, last = before + tl.minimum(offset + TOKENS, count), before + token
+    inner, first = 0, None  # from `inner` to the diagonal, every row sees every token
+    if WINDOW is not None:
+        edge = window_start(before + offset, WINDOW, min(STEP, PAGE) if flat is None else STEP)
+        diagonal, first = tl.maximum(diagonal, edge), last - WINDOW + 1
+        inner = tl.minimum(tl.cdiv(tl.maximum(end - WINDOW, 0), STEP) * STEP, diagonal)
+    running = begin(ROWS, VALUES)
     if flat is None:
         k, v, table = k_ptr + group * PAGE * D, v_ptr + group * PAGE * D, blocks_ptr + start
-        inner, first = 0, None  # from `inner` to the diagonal, every row sees every token
         if WINDOW is not None:
-            edge, first = window_start(before + offset, WINDOW, min(STEP, PAGE)), last - WINDOW + 1
-            diagonal = tl.maximum(diagonal, edge)
-            inner = tl.minimum(tl.cdiv(tl.maximum(end - WINDOW, 0), STEP) * STEP, diagonal)
             running = attend(
                 q,
                 running,
@@ -179,13 +204,17 @@ def _prefill(
             q, running, k, v, table, diagonal, end, last, first, scale, BLOCK_STRIDE, D, PAGE, STEP
         )
     else:
-        at = group * D
-        running = _attend_flat(q, running, flat, start, at, 0, diagonal, None, scale, G, D, STEP)
-        running = _attend_flat(q, running, flat, start, at, diagonal, end, last, scale, G, D, STEP)
+        rest, at = None, (start, group * D, (G + group) * D + part)
+        if PARTS > 1:
+            rest = tl.load(q_ptr + q_row * q_stride + column + VALUES, real, 0.0)
+        if WINDOW is not None:
+            running = _attend_flat(q, rest, running, flat, at, edge, inner, None, first, scale)
+        running = _attend_flat(q, rest, running, flat, at, inner, diagonal, None, None, scale)
+        running = _attend_flat(q, rest, running, flat, at, diagonal, end, last, first, scale)
     if sinks_ptr is not None:
         running = add_sinks(running, sinks_ptr + head, row < ROWS)
     sums, _, total = running
-    tl.store(out_ptr + q_row * (H * D) + column, sums / total[:, None], real)
+    tl.store(out_ptr + q_row * (H * D) + column + part, sums / total[:, None], real)
 
 
 def prefill_attention(
@@ -201,23 +230,30 @@ def prefill_attention(
     tokens, heads, size = q.shape
     groups, page = cache.shape[2:4]
     sequences = len(pages.lengths)
-    paged = FP8_TILING if cache.dtype == FP8 else TILING
-    if size > 256:
-        paged = _LARGEST_TILING
-    elif is_wide(q):
-        paged = _WIDEST_TILING if is_widest(q) else _WIDE_TILING
-    copy = None
+    step, warps, stages, rows, registers = _tiling(q, cache, flat is not None)
+    copy, values = None, size
     if flat is not None:
-        pieces = len(flat.owners)
+        pieces, values = len(flat.owners), min(size, _MOST_VALUES)
         kv = q.new_empty(pieces * FLAT_PIECE, 2 * groups * size)
         _flatten[(pieces * groups,)](
-            cache[0], cache[1], *pages, *flat, kv, groups, size, page, cache.stride(1), FLAT_PIECE
+            cache[0],
+            cache[1],
+            *pages,
+            *flat,
+            query_starts,
+            kv,
+            groups,
+            size,
+            page,
+            cache.stride(1),
+            FLAT_PIECE,
+            window,
+            num_warps=max(4, size // 32),
         )
-        copy = TensorDescriptor.from_tensor(kv, [FLAT_PIECE, size])
-    step, warps, stages, rows, registers = paged if flat is None else FLAT_TILING
+        copy = TensorDescriptor.from_tensor(kv, [step, values])
     rows = max(rows, triton.next_power_of_2(heads // groups))
     tiles = tokens // (rows // (heads // groups)) + sequences
-    _prefill[(tiles * groups,)](
+    _prefill[(tiles * groups * size // values,)](
         q,
         cache[0],
         cache[1],
@@ -235,10 +271,21 @@ def prefill_attention(
         D=size,
         PAGE=page,
         BLOCK_STRIDE=cache.stride(1),
-        WINDOW=window if flat is None else None,
+        WINDOW=window,
         STEP=step,
         ROWS=rows,
+        VALUES=values,
         num_warps=warps,
         num_stages=stages,
         maxnreg=registers,
     )
+
+
+def _tiling(q: Tensor, cache: Tensor, flat: bool) -> tuple[int, int, int, int, int | None]:
+    if flat:
+        return _FLAT_TILINGS.get(q.shape[2], FLAT_TILING)
+    if q.shape[2] > 256:
+        return _LARGEST_TILING
+    if is_wide(q):
+        return _WIDEST_TILING if is_widest(q) else _WIDE_TILING
+    return FP8_TILING if cache.dtype == FP8 else TILING

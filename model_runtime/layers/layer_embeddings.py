@@ -53,6 +53,6 @@ class LayerEmbeddingGate(Weighted):
         self.norm = Norm(build, f"{layer}.post_per_layer_input_norm")
 
     def forward(self, x: Tensor, vectors: Tensor) -> Tensor:
-        """What the layer's `vectors` [T, P] add to the residual stream x."""
+        """What the layer's `vectors` [T, P] add to the residual stream x, before `norm`."""
         gated = F.gelu(F.linear(x, self.gate), approximate="tanh").mul_(vectors)
-        return self.norm.alone(F.linear(gated, self.projection))
+        return F.linear(gated, self.projection)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from model_runtime.kernels.operands import Activations, Rounding
+from model_runtime.kernels.operands import Activations, NormOutput, Rounding
 from model_runtime.layers.build import Build
 from model_runtime.weights.declared import Shard, Weight, Weighted
 
@@ -33,6 +33,10 @@ class Norm(Weighted):
         return self.kernels.add_rms_norm(
             x, residual, self.weight, self.eps, self._rounding, self._scale
         )
+
+    @property
+    def output(self) -> NormOutput:
+        return NormOutput(self.weight, self._rounding)
 
     def alone(self, x: Tensor) -> Tensor:
         """Of x itself, for a norm that has no rounding."""

@@ -1,7 +1,11 @@
 """A layer with a norm on either side of its attention and of its MLP, as Gemma has."""
 
+from functools import partial
+
 from torch import Tensor, nn
 
+from model_runtime.kernels.operands import Activations
+from model_runtime.kernels.overlap import side_by_side
 from model_runtime.layers.attention import Attention
 from model_runtime.layers.build import Build
 from model_runtime.layers.experts import Experts
@@ -33,25 +37,55 @@ class SandwichLayer(Weighted):
         self.mixture = Mixture(build, spec.mlp, name) if isinstance(spec.mlp, ExpertsSpec) else None
         own = build.spec.layer_embeddings
         self.embedding_gate = LayerEmbeddingGate(build, name, own.size) if own else None
-        self._index = index
+        self._index, self._fused = index, build.fused
+        self._forks = build.fused and build.tp.size == 1  # ranks must sum in one order
 
     def forward(
         self, x: Tensor, residual: Tensor | None, inputs: Inputs, cache: Tensor, last_only: bool
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, None]:
         x, total = self.input_layernorm(x, residual)
-        x = self.post_attention_layernorm.alone(self.self_attn(x, inputs, cache, last_only))
+        x = self.self_attn(x, inputs, cache, last_only)
         rows = inputs.last_tokens if last_only else slice(None)
-        x, total = self.pre_feedforward_layernorm(x, total[rows])
-        x = self.mlp(x)
-        if self.mixture is not None:
-            x = self.mixture(x, total)
-        x = self.post_feedforward_layernorm.alone(x)
-        if self.embedding_gate is not None:
+        total, readers, mixture = total[rows], [self.pre_feedforward_layernorm], self.mixture
+        if mixture is not None:
+            readers += [mixture.input_norm, mixture.router_norm]
+        dense, *routed = self._add(x, self.post_attention_layernorm, total, readers)
+        if mixture is None:
+            x, beside = self.mlp(dense), None
+        else:
+            mlp, experts = partial(self.mlp, dense), partial(mixture.experts, *routed)
+            x, other = side_by_side(mlp, experts, x.device) if self._forks else (mlp(), experts())
+            beside = other, mixture.dense_norm, mixture.output_norm
+        norm, scalar = self.post_feedforward_layernorm, self.layer_scalar
+        if (gate := self.embedding_gate) is not None:
             assert inputs.layer_embeddings is not None
-            x = self.embedding_gate(total.add_(x), inputs.layer_embeddings[rows, self._index])
-        if self.layer_scalar is None:
-            return x, total
-        return total.add_(x).mul_(self.layer_scalar), None
+            self._add(x, norm, total, [], beside)
+            x, norm, beside = (
+                gate(total, inputs.layer_embeddings[rows, self._index]),
+                gate.norm,
+                None,
+            )
+        self._add(x, norm, total, [], beside, scalar)
+        return total, None
+
+    def _add(
+        self,
+        x: Tensor,
+        norm: Norm,
+        total: Tensor,
+        readers: list[Norm],
+        beside: tuple[Tensor, Norm, Norm] | None = None,
+        scalar: Tensor | None = None,
+    ) -> list[Activations]:
+        """The kernel `add_normed`, or for a plugin the same with a call of each module."""
+        if self._fused:
+            branch = beside and (beside[0], beside[1].weight, beside[2].weight)
+            outputs = [each.output for each in readers]
+            return norm.kernels.add_normed(x, total, norm.weight, norm.eps, outputs, branch, scalar)
+        if beside is not None:
+            x = beside[1].alone(x) + beside[2].alone(beside[0])
+        total.add_(norm.alone(x)).mul_(1 if scalar is None else scalar)
+        return [each.alone(total) for each in readers]
 
 
 class Mixture(nn.Module):
@@ -64,11 +98,6 @@ class Mixture(nn.Module):
         self.input_norm = Norm(build, f"{layer}.pre_feedforward_layernorm_2", self.experts.rounding)
         self.dense_norm = Norm(build, f"{layer}.post_feedforward_layernorm_1")
         self.output_norm = Norm(build, f"{layer}.post_feedforward_layernorm_2")
-
-    def forward(self, dense: Tensor, residual: Tensor) -> Tensor:
-        """Adds the experts' output to that of the dense MLP."""
-        routed = self.experts(self.input_norm(residual, None)[0], self.router_norm.alone(residual))
-        return self.dense_norm.alone(dense).add_(self.output_norm.alone(routed))
 
 
 class _RouterNorm(Norm):

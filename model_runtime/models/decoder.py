@@ -38,6 +38,7 @@ class Model(Weighted):
         embeddings, head = (share.weight(name, shape) for name in (EMBEDDINGS, HEAD))
         super().__init__(embed_tokens=embeddings, lm_head=None if spec.tied_embeddings else head)
         self.spec, self.tp, self.vocabulary, self._share = spec, tp, share.words, share
+        self._kernels = build.kernels
         self._fused, self._embedding_factor = build.fused, spec.multipliers.embedding
 
         @cache  # layers with the same RoPE share a table
@@ -99,7 +100,7 @@ class Model(Weighted):
         hidden = _times(hidden, self.spec.multipliers.logits / (cap or 1))
         logits = self._packed_head(hidden) if self._packed_head else F.linear(hidden, self._head)
         if cap:
-            logits.tanh_().mul_(cap)
+            self._kernels.cap_logits(logits, cap)
         return self.tp.join_columns(logits)[:, : self.spec.vocab_size]
 
     def attentions(self) -> list[Attention]:

@@ -151,7 +151,7 @@ class PackedGroup:
 
         places = batch.chunk_sizes, batch.lengths[chunks], starts[chunks].tolist()
         self.chunks = Chunks(*places, batch.sparse_chunks)
-        self.sees_all = bool((seen[chunks] == lengths[chunks]).all())  # a flat copy has no window
+        self.reads_flat = pool.window is None or pool.window > WORTH_FLAT
         self.parts = [slots, starts, tile_room, common]
         moved = np.array([list(copies), list(copies.values())], np.int32)
         self.copies = np.stack(np.divmod(moved, size), axis=1).ravel()
@@ -207,7 +207,7 @@ class PackedBatch:
             for n, pool in enumerate(pools)
         ]
         chunks = slice(batch.decodes, len(batch.lengths))
-        room = flat_room if any(group.sees_all for group in self.groups) else 0
+        room = flat_room if any(group.reads_flat for group in self.groups) else 0
         flat = lay_flat(counts[chunks], lengths[chunks], room)
         hides_launches = not graph_tokens < len(tokens) < _OVERLAP_TOKENS
         worth_it = hides_launches and self.groups[0].own_reads >= _OVERLAP_READS
@@ -244,7 +244,7 @@ class PackedBatch:
                 pages=Pages(lengths, starts, blocks),
                 splits=x.splits,
                 tiles=Tiles(tiles.view(-1, 2)[: x.tile_count], common) if x.tile_count else None,
-                flat=Flat(flat_starts, owners) if len(owners) and x.sees_all else None,
+                flat=Flat(flat_starts, owners) if len(owners) and x.reads_flat else None,
                 chunks=x.chunks,
                 copies=copies.view(4, len(copies) // 4).long(),
             )

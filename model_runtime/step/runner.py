@@ -113,7 +113,7 @@ class Runner:
         """Allocates the pool and captures graphs. Every rank must call it."""
         config, spec, tp = self.config, self.spec, self.tp
         self._expert_use = ExpertUse(self.model)
-        if self._on_hopper and spec.head_sizes <= {64, 128} and self.dtype.itemsize == 2:
+        if self._on_hopper and min(spec.head_sizes) >= 64 and self.dtype.itemsize == 2:
             # During attention, the memory for the MLP's activations is free.
             widest = max(mlp_width(spec, layer, tp.size) for layer in spec.layer_specs)
             values = max(x.token_values(tp.size, tp.rank) // len(x.layers) for x in self._groups)

@@ -13,7 +13,7 @@ from tests.model_runtime.operands import KERNELS, Maker
 # isort: split
 from model_runtime.cache.pool import KvPool
 from model_runtime.kernels import REFERENCE, decode_attention
-from model_runtime.kernels.operands import FP8, PER_TOKEN, Flat, Pages, Tiles
+from model_runtime.kernels.operands import FP8, PER_TOKEN, Flat, NormOutput, Pages, Tiles
 from model_runtime.kernels.overlap import overlap
 from model_runtime.kernels.reference import padded_reads
 from model_runtime.step import inputs
@@ -36,6 +36,27 @@ def test_add_rms_norm(make, size, scale, first_layer):
     results = KERNELS.add_rms_norm(x, residual, weight, 1e-5, scale=scale)
     for got, wanted in zip(results, expected, strict=True):
         make.check(got, wanted)
+
+
+@pytest.mark.parametrize(("outputs", "mixed"), [(3, False), (0, True), (0, False)])
+def test_add_normed(make, outputs, mixed):
+    x, other, residual = (make.randn(5, 2816) * make.randn(5, 1) for _ in range(3))
+    weight, *weights = make.randn(4, 2816).float()
+    norms = [NormOutput(each, None) for each in weights[:outputs]]
+    beside, scalar = ((other, *weights[:2]), make.randn(1)) if mixed else (None, None)
+    wide, wide_beside = residual.float().clone(), beside and (other.float(), *weights[:2])
+    expected = REFERENCE.add_normed(x.float(), wide, weight, 1e-5, norms, wide_beside, scalar)
+    results = KERNELS.add_normed(x, residual, weight, 1e-5, norms, beside, scalar)
+    for got, wanted in zip([residual, *results], [wide, *expected], strict=True):
+        make.check(got, wanted)
+
+
+def test_cap_logits(make):
+    logits = make.randn(3, 5001) * make.ints([[1], [3], [100]]) / 2
+    expected = 30 * logits.float().tanh()
+    for kernels in (KERNELS, REFERENCE):
+        kernels.cap_logits(got := logits.clone(), 30.0)
+        make.check(got, expected)
 
 
 @pytest.mark.parametrize("size", [45, 4864])
@@ -330,6 +351,10 @@ def test_kernels_that_write_fp8():
         (
             KERNELS.add_rms_norm(x, None, weight, 1e-5, PER_TOKEN)[0],
             REFERENCE.add_rms_norm(x, None, weight, 1e-5)[0],
+        ),
+        (
+            KERNELS.add_normed(x, x.clone(), weight, 1e-5, [NormOutput(weight, PER_TOKEN)])[0],
+            REFERENCE.add_normed(x, x.clone(), weight, 1e-5, [NormOutput(weight, None)])[0],
         ),
     ]:
         make.check(got.values.float() * got.scales, expected)

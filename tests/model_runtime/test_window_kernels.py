@@ -85,15 +85,18 @@ def test_prefill_attention(make, heads, groups, size, page, window, sunk):
         make.check(got, expected)
 
 
-def test_sinks_over_a_flat_copy_of_blocks_that_lie_apart(make, monkeypatch):
+@pytest.mark.parametrize(("size", "window"), [(64, 128), (256, 41), (512, None)])
+def test_a_flat_copy_of_blocks_that_lie_apart(make, monkeypatch, size, window):
     monkeypatch.setattr(inputs, "WORTH_FLAT", 0)
-    sizes, lengths = [40, 70], [100, 70]
-    cache, pages = make.paged(lengths, 2, 64, 32)
-    q, sinks = make.randn(110, 4, 64), 3 * make.randn(4)
-    expected, cache = plain_attention(q, cache, pages, sizes, 128, sinks)
+    sizes, lengths = [40, 70], [270, 70]
+    if make.device == "cuda":
+        sizes, lengths = [*sizes, 2048, 700], [*lengths, 2048, 3701]
+    cache, pages = make.paged(lengths, 2, size, 32)
+    q, sinks = make.randn(sum(sizes), 4, size), 3 * make.randn(4)
+    expected, cache = plain_attention(q, cache, pages, sizes, window, sinks)
     flat = Flat(*map(make.ints, inputs.lay_flat(np.array(sizes), np.array(lengths), 1 << 20)))
-    got = torch.full_like(q, torch.nan)
-    KERNELS.prefill_attention(q, cache, pages, make.ints([0, 40, 110]), got, flat, 128, sinks)
+    got, starts = torch.full_like(q, torch.nan), make.ints([0, *accumulate(sizes)])
+    KERNELS.prefill_attention(q, cache, pages, starts, got, flat, window, sinks)
     make.check(got, expected)
 
 

@@ -133,8 +133,7 @@ def prefill_attention(
     """Causal attention of chunks, each at the end of its sequence, into `out` [T, H, D].
 
     Sequence s has the rows query_starts[s] to query_starts[s + 1] of q [T, H, D]. `flat` tells
-    a kernel that copying the KV out first will pay, and that no chunk reaches past the window. It
-    does not change the result.
+    a kernel that copying the KV out first will pay. It does not change the result.
     """
     bounds, block_size = query_starts.tolist(), cache.shape[3]
     for first, end, length, start in zip(

@@ -1,9 +1,19 @@
 """Norms, the gated activation and quantising. T is tokens."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 from torch.nn import functional as F
 
-from model_runtime.kernels.operands import FP8, FP8_MAX, PER_TOKEN, Activations, Quantized, Rounding
+from model_runtime.kernels.operands import (
+    FP8,
+    FP8_MAX,
+    PER_TOKEN,
+    Activations,
+    NormOutput,
+    Quantized,
+    Rounding,
+)
 from model_specs.quantization import BLOCK
 from model_specs.spec import SILU, Activation
 
@@ -51,6 +61,28 @@ def add_rms_norm(
     return quantize(normed, rounding) if rounding else normed, residual
 
 
+def add_normed(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    outputs: Sequence[NormOutput] = (),
+    beside: tuple[Tensor, Tensor, Tensor] | None = None,
+    scalar: Tensor | None = None,
+) -> list[Activations]:
+    """Adds the norm of x to the residual and scales that by `scalar`, in place. Gives its norms.
+
+    `beside` is a second branch, the weight of x's own norm and that of the branch's. The sum of
+    those two norms then stands for x.
+    """
+    if beside is not None:
+        x = rms_norm(x, beside[1], eps) + rms_norm(beside[0], beside[2], eps)
+    residual.add_(rms_norm(x, weight, eps))
+    if scalar is not None:
+        residual.mul_(scalar)
+    return [add_rms_norm(residual, None, own, eps, rounding)[0] for own, rounding in outputs]
+
+
 def gated_activation(
     gate_up: Tensor, rounding: Rounding | None = None, activation: Activation = SILU
 ) -> Activations:
@@ -83,3 +115,8 @@ def gate_heads(
     else:
         product = rms_norm(x, norm, eps).flatten(1) * F.silu(gate)
     return quantize(product, rounding) if rounding else product
+
+
+def cap_logits(logits: Tensor, cap: float) -> None:
+    """Replaces [rows, vocabulary] by `cap` times its tanh."""
+    logits.tanh_().mul_(cap)

@@ -15,6 +15,7 @@ from model_runtime.kernels.operands import (
     Flat,
     GroupScales,
     Matrices,
+    NormOutput,
     Pages,
     Quantized,
     Routing,
@@ -65,10 +66,10 @@ def decode(*shape, splits=1, tiled=False, overlaps=False):
         KERNELS.decode_attention(q, cache, pages, splits, q, tiles, meanwhile)
 
 
-def prefill(*shape, flat=False):
+def prefill(*shape, flat=False, window=None):
     q, cache, pages = _paged(*shape)
     layout = Flat(ints(16), ints(16)) if flat else None
-    KERNELS.prefill_attention(q, cache, pages, ints(17), q, layout)
+    KERNELS.prefill_attention(q, cache, pages, ints(17), q, layout, window)
 
 
 def probe(*shape):
@@ -206,6 +207,8 @@ def gate(number_format, size=14336, hidden=4096, activation=SILU):
 def pointwise(dtype, size, rounding, activation=SILU):
     x = empty(dtype, 16, size)
     KERNELS.add_rms_norm(x, x, x[0], 1e-6, rounding)
+    norms = [NormOutput(x[0], rounding), NormOutput(x[0], None)]
+    KERNELS.add_normed(x, x, x[0], 1e-6, norms, (x, x[0], x[0]), x[0])
     KERNELS.gated_activation(empty(dtype, 16, 2 * size), rounding, activation)
     if rounding:
         KERNELS.quantize(x, rounding)
@@ -213,6 +216,7 @@ def pointwise(dtype, size, rounding, activation=SILU):
 
 def sample(dtype, vocabulary=151936):
     logits, ones = empty(dtype, 2, vocabulary), floats(2)
+    KERNELS.cap_logits(logits, 30.0)
     KERNELS.mask_logits(logits, ints(2), ints(2, -(-vocabulary // 32)))
     KERNELS.sample(logits, ints(2), ones, ones, ones, ints(2, 2))
 
