@@ -31,6 +31,8 @@ class Tokenizer:
         pipeline = load_pipeline(tokenizer_folder(folders), settings, base_config)
         self._backend = pipeline.backend
         self._template = ChatTemplate(folders, pipeline.named_tokens)
+        self._named_tokens = pipeline.named_tokens
+        self._declared_class = settings.get("tokenizer_class")
         self.vocabulary = Vocabulary(pipeline)
         source = self._template.source(with_tools=True)
         self.reply_format = self._template_format = template_format(source, self.vocabulary)
@@ -54,6 +56,15 @@ class Tokenizer:
         if not isinstance(size := base_config.get("vocab_size"), int):
             size = len(self.vocabulary.pieces)
         self.eos_ids = frozenset(token for token in eos_ids if 0 <= token < size)
+
+    def info(self) -> dict[str, str | None]:
+        """What a client needs in place of the model's files, under transformers' names."""
+        return {
+            "tokenizer_class": self._declared_class or "PreTrainedTokenizerFast",
+            **dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token")),
+            **self._named_tokens,
+            "chat_template": self._template.source(with_tools=False) or None,
+        }
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """`special_tokens` adds what the model expects around a text, such as BOS."""

@@ -13,6 +13,7 @@ from starlette.routing import Route
 from jobs.api.inputs import read_json
 from jobs.api.replies import ApiError, reply, stopping
 from jobs.api.service import Service
+from jobs.api.streams import StreamOptions, event_stream, stream_options
 from jobs.input.scanner import MAX_ROW_BYTES
 from jobs.records import Job, NotFound
 from protocol.errors import NON_FINITE_LOGITS
@@ -32,8 +33,7 @@ class CompletionRoutes:
     async def complete(self, request: Request) -> Response:
         # Raw values stay unparsed, so a large body costs the event loop little.
         body = await read_json(request, dict[str, msgspec.Raw], MAX_ROW_BYTES)
-        if bytes(body.get("stream", b"")) == b"true":
-            raise ApiError(400, "unsupported_parameter", "streaming is not supported", "stream")
+        stream = stream_options(body)
 
         async def is_over(job: Job) -> bool:
             return job.finished or job.totals.done > 0 or await request.is_disconnected()
@@ -42,7 +42,7 @@ class CompletionRoutes:
         try:
             await run_in_threadpool(self._take_in, job.id)
             job = await self._service.wait(job.id, is_over)
-            return await run_in_threadpool(self._answer, job)
+            return await run_in_threadpool(self._answer, job, stream)
         finally:
             with suppress(NotFound):
                 await run_in_threadpool(self._service.delete, job.id)
@@ -57,7 +57,8 @@ class CompletionRoutes:
         self._store.intake(job_id, self._service.config)
         self._service.progress.announce(job_id)
 
-    def _answer(self, job: Job) -> Response:
+    def _answer(self, job: Job, stream: StreamOptions | None) -> Response:
+        """A stream starts only now, so that a failure still has its HTTP status."""
         if job.error:
             raise ApiError(500 if job.planned else 400, "job_failed", job.error)
         if not job.totals.done:
@@ -66,6 +67,7 @@ class CompletionRoutes:
         if error := row["error"]:
             status = 500 if error["code"] in _SERVER_FAULTS else 400
             raise ApiError(status, error["code"], error["message"], error["param"])
-        response = reply(row["response"]["body"])
+        body = row["response"]["body"]
+        response = event_stream(body, stream) if stream else reply(body)
         response.headers["X-Request-Id"] = row["response"]["request_id"]
         return response

@@ -1,4 +1,4 @@
-"""Routes that show a prompt as the workers see it: /tokenize, /detokenize and explain."""
+"""Routes that show a prompt as the workers see it: their tokenizer's, and explain."""
 
 import time
 from collections.abc import Callable
@@ -39,6 +39,7 @@ class PromptRoutes:
         self.routes = [
             Route("/tokenize", self.tokenize, methods=["POST"]),
             Route("/detokenize", self.detokenize, methods=["POST"]),
+            Route("/tokenizer_info", self.tokenizer_info),
             Route("/splitbatch/jobs/{job}/explain", self.explain),
         ]
 
@@ -54,6 +55,9 @@ class PromptRoutes:
         return await self._answer(
             lambda: {"prompt": load_tokenizer(self._service.config).decode(tokens)}
         )
+
+    async def tokenizer_info(self, request: Request) -> Response:
+        return await self._answer(lambda: load_tokenizer(self._service.config).info())
 
     async def explain(self, request: Request) -> Response:
         store, job = self._service.store, request.path_params["job"]

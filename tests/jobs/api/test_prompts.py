@@ -38,6 +38,16 @@ def test_text_is_tokenized_and_comes_back(idle_api, oracle):
     assert "".join(idle_api.http.post("/tokenize", json=body).json()["token_strs"]) == "the river"
 
 
+def test_tokenizer_info_names_tokens_that_tokenize_to_their_ids(idle_api, oracle):
+    """As lm-eval finds the ids of BOS and EOS."""
+    info = idle_api.http.get("/tokenizer_info").json()
+    assert (info["chat_template"], info["unk_token"]) == (oracle.chat_template, oracle.unk_token)
+    for name in ("bos_token", "eos_token"):
+        body = {"prompt": info[name], "add_special_tokens": False}
+        ids = idle_api.http.post("/tokenize", json=body).json()["tokens"]
+        assert (info[name], ids) == (getattr(oracle, name), [getattr(oracle, f"{name}_id")])
+
+
 def test_messages_go_through_the_chat_template(idle_api, oracle):
     def expected(opened):
         return chat_ids(oracle, MESSAGES, time.time(), opened)
