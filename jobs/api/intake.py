@@ -68,6 +68,7 @@ class Intake:
             log.error("%s", error)
             return str(error)
         except Exception as error:  # such as MemoryError: the job stays, and shows the cause
-            log.exception("reading the input of %s failed", job_id)
+            if not self._stop.is_set():  # an exiting interpreter refuses work for threads
+                log.exception("reading the input of %s failed", job_id)
             return f"reading the input failed, and will be tried again: {error!r}"
         return None

@@ -26,7 +26,7 @@ _CUSTOM_ID = re.compile(rb'"custom_id"\s*:\s*("(?:[^"\\\n]|\\.){0,4096}"|-?\d{1,
 _decode = msgspec.json.Decoder().decode
 
 
-class RawRow(msgspec.Struct):
+class RawRow(msgspec.Struct, gc=False):
     line: int
     value: dict[str, Any]  # beside a failure: at most the custom_id
     failure: Failure | None = None

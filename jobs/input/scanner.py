@@ -1,5 +1,6 @@
 """Finds where rows start and end in a stream, without parsing them."""
 
+import io
 import re
 from collections.abc import Iterator
 
@@ -9,7 +10,7 @@ _LONG_LINE_BYTES = 1 << 20  # outside an array, a row that runs this far takes i
 _LOOKAHEAD = 4096
 _STRETCH = 16 << 10
 _DOUBT_BYTES = 64 << 10  # how far a row in an array may run past what looks like the next row
-_OPEN, _CLOSE = b"{}"
+_OPEN, _CLOSE, _NEWLINE = b"{}\n"
 
 # Repeats of a group are bounded, because the regex engine keeps memory for each.
 _BLANK = re.compile(rb"(?:[ \t\n\f\v\0\x1a]+|\xef\xbb\xbf|\xc2\xa0|\xe2\x80\x8b){0,1000}")
@@ -58,12 +59,13 @@ class Scanner:
 
     def whole_lines(self) -> Iterator[bytes]:
         """Lines that look like one object each. Asking for the next one passes over the last."""
-        buffer = self._buffer
-        while (end := buffer.find(b"\n", self._at)) > self._at:
-            if buffer[self._at] != _OPEN or buffer[end - 1] != _CLOSE:
+        lines = io.BytesIO(self._buffer)  # not a copy
+        lines.seek(self._at)
+        for line in lines:
+            if line[0] != _OPEN or line[-1] != _NEWLINE or line[-2] != _CLOSE:
                 return
-            yield buffer[self._at : end]
-            self._at = end + 1
+            yield line
+            self._at += len(line)
             self.line += 1
             self.indent = 0
 

@@ -4,6 +4,7 @@ import fcntl
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
@@ -89,10 +90,7 @@ class Intake:
         with database.editing(db):
             _clear(db)
             record(db, self._totals, answered)
-        rows = read_rows(source, self._config.max_job_bytes)
-        while self._insert_group(rows):
-            if not db.folder.exists():
-                raise NotFound(f"job {db.folder.name} was deleted")
+        self._insert_rows(read_rows(source, self._config.max_job_bytes))
         db.execute("PRAGMA synchronous = FULL")
         with database.editing(db) as job:
             self._fail_repeated_ids()
@@ -104,8 +102,27 @@ class Intake:
             spare_record.write(db.folder, job)
         return job
 
-    def _insert_group(self, rows: Iterator[RawRow]) -> bool:
-        """False at the end. Parsed rows are let go one by one, which spares the collector."""
+    def _insert_rows(self, rows: Iterator[RawRow]) -> None:
+        """The next group is parsed during a commit, which does not hold the interpreter's lock."""
+        db = self._db
+        with ThreadPoolExecutor(1, "intake") as thread:
+            parsing = thread.submit(self._parse_group, rows)
+            while any(group := parsing.result()):
+                valid, failed = group
+                with database.editing(db):
+                    database.insert(db, _ROWS, 7, valid)
+                    if self._planner:
+                        self._planner.flush()
+                    self._insert_failed(failed)
+                    parsing = thread.submit(self._parse_group, rows)
+                if not db.folder.exists():
+                    raise NotFound(f"job {db.folder.name} was deleted")
+
+    def _parse_group(self, rows: Iterator[RawRow]) -> tuple[list[object], list[Row]]:
+        """The valid rows' columns, end to end, and the failed rows. Both are empty at the end.
+
+        Parsed rows are let go one by one, which spares the collector.
+        """
         valid: list[object] = []
         failed = []
         number = before = self._totals.rows
@@ -127,12 +144,7 @@ class Intake:
             if size >= _GROUP_BYTES:
                 break
         self._totals.rows = number
-        with database.editing(self._db):
-            database.insert(self._db, _ROWS, 7, valid)
-            if self._planner:
-                self._planner.flush()
-            self._insert_failed(failed)
-        return number > before
+        return valid, failed
 
     def _insert_failed(self, rows: list[Row]) -> None:
         for row in rows:

@@ -46,7 +46,7 @@ _FIELD = re.compile(r"`\$\.(\w+)|field `(\w+)`")
 _encode = msgspec.msgpack.Encoder().encode
 
 
-class Row(msgspec.Struct):
+class Row(msgspec.Struct, gc=False):
     """Either `payload` or `failure` is set."""
 
     number: int
