@@ -8,6 +8,10 @@ from jobs.work import Answer
 from protocol.requests import Request
 
 Status = Literal["validating", "in_progress", "cancelling", "completed", "cancelled", "failed"]
+# The form that a row's answer is given in: 0 is a completion, and 1 a chat. Bytes are a response,
+# and hold what it repeats of its request, as JSON. It is stored in the column `chat`, apart from
+# the task, so rows that differ only in this share an answer.
+Form = int | bytes
 
 
 class NotFound(LookupError):

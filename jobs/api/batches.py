@@ -20,7 +20,7 @@ from jobs.api.service import Service
 from jobs.records import Conflict, Job, JobSpec, NotFound
 from jobs.store.files import read_chunks
 
-_ENDPOINTS = ("/v1/chat/completions", "/v1/completions")
+_ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 _Metadata = Annotated[dict[Annotated[str, Meta(max_length=64)], ShortText], Meta(max_length=16)]
 
 
@@ -72,7 +72,7 @@ class BatchRoutes:
     async def create(self, request: Request) -> Response:
         body = await read_json(request, _Creation)
         if body.endpoint not in _ENDPOINTS:
-            message = f"endpoint must be {' or '.join(_ENDPOINTS)}, not {body.endpoint!r}"
+            message = f"endpoint must be one of {', '.join(_ENDPOINTS)}, not {body.endpoint!r}"
             raise ApiError(400, "invalid_value", message, "endpoint")
         file = await run_in_threadpool(self._store.files.get, body.input_file_id)
         spec = self._service.job_spec(input_name=file.filename, **msgspec.structs.asdict(body))

@@ -1,4 +1,4 @@
-"""The two completion routes. A request is an urgent job of one row, deleted once it is answered."""
+"""Routes that generate. A request is an urgent job of one row, deleted once it is answered."""
 
 import json
 from contextlib import suppress
@@ -28,6 +28,8 @@ class CompletionRoutes:
         self.routes = [
             Route("/v1/chat/completions", self.complete, methods=["POST"]),
             Route("/v1/completions", self.complete, methods=["POST"]),
+            Route("/v1/responses", self.complete, methods=["POST"]),
+            Route("/v1/responses/{rest:path}", self.stored, methods=["GET", "POST", "DELETE"]),
         ]
 
     async def complete(self, request: Request) -> Response:
@@ -46,6 +48,10 @@ class CompletionRoutes:
         finally:
             with suppress(NotFound):
                 await run_in_threadpool(self._service.delete, job.id)
+
+    async def stored(self, request: Request) -> Response:
+        message = "responses are not stored; only POST /v1/responses is served"
+        raise ApiError(404, "unknown_url", message)
 
     def _create(self, url: str, body: dict[str, Any]) -> Job:
         row = msgspec.json.encode({"url": url, "body": body})

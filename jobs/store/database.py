@@ -22,6 +22,7 @@ PAGE_BYTES = 4096
 # Results arrive in plan order. With `row` as a unique index, not the primary key, they are appended
 # and only the small index takes scattered writes.
 # A `checksum` covers the columns before it. A row's task has its own, since output never reads it.
+# `chat` holds a records.Form.
 _SCHEMA = f"""
 PRAGMA page_size = {PAGE_BYTES};
 PRAGMA journal_mode = WAL;

@@ -21,7 +21,6 @@ from jobs.work import Answer
 from model_specs.generation import sampling_defaults
 from protocol.config import Config
 from protocol.errors import UsageError
-from protocol.requests import Chat
 
 _GROUP_ROWS = 5000
 _GROUP_BYTES = 4 << 20
@@ -134,13 +133,14 @@ class Intake:
                 failed.append(row)
                 continue
             request, packed = row.payload.requests[0], row.packed
-            label = number, row.line, row.custom_id, 1 if type(request.prompt) is Chat else 0
+            label = number, row.line, row.custom_id, row.form
             valid += label
             # These are `checksum`s, without the calls.
-            valid += bytearray(packed), crc32(pack(label)), crc32(pack((number, packed)))
+            packed_label = pack(label)
+            valid += bytearray(packed), crc32(packed_label), crc32(pack((number, packed)))
             if planner:
                 planner.add(number, request, packed)
-            size += len(packed)
+            size += len(packed) + len(packed_label)
             if size >= _GROUP_BYTES:
                 break
         self._totals.rows = number

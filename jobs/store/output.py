@@ -8,10 +8,12 @@ from typing import Any
 
 import msgspec
 
-from jobs.records import Damaged, Job, RowDetail, StoreError
+from jobs.records import Damaged, Form, Job, RowDetail, StoreError
 from jobs.store import database
 from jobs.store.database import Database
 from jobs.store.reading import Kind, ResultReader, find_row
+from jobs.store.responses import as_response
+from jobs.validation.responses.request import in_its_own_terms
 from jobs.work import Answer
 from protocol.requests import Choice, TokenLogprob, ToolCall, short_call_id
 
@@ -56,8 +58,8 @@ def _chunks(folder: Path, job: Job, kind: Kind) -> Generator[bytes, None, None]:
 def _render(job: Job, reader: ResultReader) -> bytes:
     chunk = bytearray()
     with closing(reader.read()) as results:
-        for line, custom_id, chat, answer in results:
-            _encode_into(output_row(job, line, custom_id, chat, answer), chunk, -1)
+        for line, custom_id, form, answer in results:
+            _encode_into(output_row(job, line, custom_id, form, answer), chunk, -1)
             chunk += b"\n"
             if len(chunk) >= _CHUNK_BYTES:
                 break
@@ -72,29 +74,34 @@ def escape_line_breaks(lines: bytes) -> bytes:
 
 
 def detail(db: Database, job: Job, custom_id: str) -> RowDetail:
-    (row, line, _, chat), payload, answer = find_row(db, job, custom_id)
+    (row, line, _, form), payload, answer = find_row(db, job, custom_id)
     return RowDetail(
         row=row,
         line=line,
         custom_id=custom_id,
         payload=payload,
         answer=answer,
-        output=output_row(job, line, custom_id, chat, answer) if answer else None,
+        output=output_row(job, line, custom_id, form, answer) if answer else None,
     )
 
 
-def output_row(job: Job, line: int, custom_id: str | None, chat: int, answer: Answer) -> Json:
+def output_row(job: Job, line: int, custom_id: str | None, form: Form, answer: Answer) -> Json:
     """Ids derive from the job and the row, so every download gives the same bytes."""
     name = f"{job.id[-16:]}{answer.row:016x}"
     response = error = None
     if failure := answer.failure:
+        if type(form) is bytes:
+            failure = in_its_own_terms(failure)
         error = msgspec.structs.asdict(failure) | {"line": line}
     else:
-        response = {"status_code": 200, "request_id": name, "body": _body(job, name, chat, answer)}
+        body = _body(job, name, form != 0, answer)
+        if type(form) is bytes:
+            body = as_response(body, msgspec.json.decode(form))
+        response = {"status_code": 200, "request_id": name, "body": body}
     return {"id": f"batch_req_{name}", "custom_id": custom_id, "response": response, "error": error}
 
 
-def _body(job: Job, name: str, chat: int, answer: Answer) -> Json:
+def _body(job: Job, name: str, chat: bool, answer: Answer) -> Json:
     choices: list[Json] = []
     of_body: Json = {}
     generated = thought = 0

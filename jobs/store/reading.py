@@ -6,14 +6,14 @@ from typing import Literal
 
 import msgspec
 
-from jobs.records import Conflict, Damaged, Job, NotFound, Payload
+from jobs.records import Conflict, Damaged, Form, Job, NotFound, Payload
 from jobs.store import database
 from jobs.store.database import Database, checksum
 from jobs.work import Answer
 from protocol.errors import UNDECODABLE
 
 Kind = Literal["all", "output", "errors"]
-Label = tuple[int, int, str | None, int]  # row, line, custom_id, chat
+Label = tuple[int, int, str | None, Form]  # row, line, custom_id, chat
 
 _FILTERS = {"all": "", "output": "AND error IS NULL", "errors": "AND error IS NOT NULL"}
 _RESULTS = """
@@ -38,7 +38,7 @@ class ResultReader:
         self._kind = kind
         self._last = self._count = 0
 
-    def read(self) -> Generator[tuple[int, str | None, int, Answer], None, None]:
+    def read(self) -> Generator[tuple[int, str | None, Form, Answer], None, None]:
         """Yields (line, custom_id, chat, answer), from where the last call was closed."""
         job, last, count = self._job, self._last, self._count
         cursor = self._db.execute(_RESULTS.format(_FILTERS[self._kind]), (last,))

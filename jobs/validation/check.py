@@ -9,6 +9,7 @@ import msgspec
 
 from jobs.input.reader import check_usable, read_rows
 from jobs.records import Job, JobSpec, Payload, Totals
+from jobs.validation.responses.request import in_its_own_terms
 from jobs.validation.rows import Row, RowParser, repeated_id
 from jobs.validation.shared_prefixes import SharedPrefixes
 from model_specs.files import find_model
@@ -86,7 +87,8 @@ class _Checker:
             try:
                 self._count(row.payload)
             except RowError as error:
-                self._fail(row, error.failure)
+                is_response = type(row.form) is bytes
+                self._fail(row, in_its_own_terms(error.failure) if is_response else error.failure)
 
     def finish(self, parser: RowParser) -> Report:
         report = self._report

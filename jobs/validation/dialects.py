@@ -25,6 +25,14 @@ FIELDS = frozenset({*WRAPPERS, *ALIASES, "do_sample", "enable_thinking", "system
 
 def translate(body: Json) -> Json:
     """A body that has none of `FIELDS`."""
+    fields = translate_settings(body)
+    if (system := fields.pop("system", "")) not in ("", []):
+        _add_system(fields, system)
+    return fields
+
+
+def translate_settings(body: Json) -> Json:
+    """All but `system`, which needs the messages."""
     fields = {name: value for name, value in body.items() if value is not None}
     _rename(fields)
     for wrapper in WRAPPERS:
@@ -40,8 +48,6 @@ def translate(body: Json) -> Json:
         fields["temperature"] = 0
     if "enable_thinking" in fields:
         _set_thinking(fields, _flag(fields, "enable_thinking"))
-    if (system := fields.pop("system", "")) not in ("", []):
-        _add_system(fields, system)
     return fields
 
 
@@ -63,7 +69,7 @@ def _flag(fields: Json, name: str) -> bool:
 
 def _set_thinking(fields: Json, enabled: bool) -> None:
     variables = fields.get("chat_template_kwargs", {})
-    if "messages" in fields and isinstance(variables, dict):
+    if ("messages" in fields or "input" in fields) and isinstance(variables, dict):
         fields["chat_template_kwargs"] = {"enable_thinking": enabled} | variables
 
 

@@ -1,8 +1,9 @@
 """Every request field: its type and range if it is supported, or else what becomes of it."""
 
+import re
 from difflib import get_close_matches
 from functools import lru_cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -16,6 +17,9 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+T = TypeVar("T")
+
+_FIELD = re.compile(r"`\$\.(\w+)|field `(\w+)`")
 
 
 class Body(msgspec.Struct, kw_only=True):
@@ -158,13 +162,29 @@ _INSTEAD = {
 
 
 @lru_cache(256)
-def near_miss(name: str) -> str | None:
+def near_miss(name: str, others: frozenset[str] = frozenset()) -> str | None:
     """The supported field that an unknown one may have been meant for."""
     supported = {*ChatBody.__struct_fields__, *CompletionBody.__struct_fields__}
-    spellings = {field.replace("_", ""): field for field in supported | {"extra_body", "system"}}
-    letters = "".join(filter(str.isalnum, name.lower()))
-    found = get_close_matches(letters, spellings, n=1, cutoff=0.75)
+    spellings = {_letters(field): field for field in [*supported, "extra_body", "system", *others]}
+    found = get_close_matches(_letters(name), spellings, n=1, cutoff=0.75)
     return spellings[found[0]] if found else None
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
+def convert(fields: Json, kind: type[T], path: str = "") -> T:
+    """`path` goes before the name of a field at fault, as in "tools[0]."."""
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        match = _FIELD.search(str(error))
+        name = (match[1] or match[2]) if match else "body"
+        if name not in fields:
+            raise invalid(path + name, "is missing") from None
+        expected = str(error).partition(" - at ")[0].replace("`", "")
+        raise invalid(path + name, f"cannot be {quoted(fields[name])}: {expected}") from None
 
 
 def invalid(param: str, problem: str) -> RowError:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from jobs.input.reader import RawRow
-from jobs.records import Payload
+from jobs.records import Form, Payload
 from jobs.validation import constraints, dialects
 from jobs.validation.costs import MAX_CHOICES, check_costs, shares
 from jobs.validation.fields import (
@@ -19,12 +19,14 @@ from jobs.validation.fields import (
     ChatBody,
     CompletionBody,
     Json,
+    convert,
     invalid,
     near_miss,
     quoted,
     unsupported,
 )
 from jobs.validation.prompts import chat_ending, chat_prompt, completion_prompts, plain_prompt
+from jobs.validation.responses import request as responses
 from protocol.errors import Failure, RowError
 from protocol.requests import Chat, Prompt, Request, Sampling, Text
 
@@ -42,7 +44,6 @@ _ENVELOPE = frozenset({"custom_id", "method", "url", "body"})
 _KNOWN = {kind: _ENVELOPE | set(kind.__struct_fields__) for kind in (ChatBody, CompletionBody)}
 _ROUTES = {"/v1/chat/completions": True, "/v1/completions": False}
 _ROUTE = re.compile(r"(?:https?://[^/]+)?/?(?:v1/)?(chat/)?completions/?")
-_FIELD = re.compile(r"`\$\.(\w+)|field `(\w+)`")
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -55,6 +56,7 @@ class Row(msgspec.Struct, gc=False):
     payload: Payload | None = None
     failure: Failure | None = None
     packed: bytes = b""  # the payload, as it is stored
+    form: Form = 0
 
 
 class RowParser:
@@ -80,13 +82,13 @@ class RowParser:
             if raw.value or not failure:
                 custom_id = _custom_id(raw.value.get("custom_id"), number)
             if not failure:
-                payload = self._payload(number, raw.value)
-                return Row(number, raw.line, custom_id, payload, None, _pack(payload))
+                payload, form = self._payload(number, raw.value)
+                return Row(number, raw.line, custom_id, payload, None, _pack(payload), form)
         except RowError as error:
             failure = failure or error.failure
         return Row(number, raw.line, custom_id, None, failure)
 
-    def _payload(self, number: int, row: Json) -> Payload:
+    def _payload(self, number: int, row: Json) -> tuple[Payload, Form]:
         """Most files repeat a few sets of settings, so each set is checked once."""
         fields = row.get("body")
         if fields is None:
@@ -98,21 +100,36 @@ class RowParser:
                 self.unknown_fields, (f"{name} (outside body)" for name in row.keys() - _ENVELOPE)
             )
         bare = fields is row
-        if not dialects.FIELDS.isdisjoint(fields):
+        if not (dialects.FIELDS.isdisjoint(fields) or responses.is_response(row, fields)):
             fields = dialects.translate(fields)
         settings = _settings_key(row, fields, bare)
         if checked := self._checked.get(settings):
             body, like = checked
             if prompt := plain_prompt(fields, like.prompt):
                 sampling = replace(like.sampling, seed=self._seed_for(body, number, 0))
-                return Payload([Request(prompt, sampling, self._submitted_at)], body.n)
+                payload = Payload([Request(prompt, sampling, self._submitted_at)], body.n)
+                return payload, 1 if type(prompt) is Chat else 0
+        if responses.is_response(row, fields):
+            return self._response(number, row, fields)
         if None in fields.values():
             fields = {name: value for name, value in fields.items() if value is not None}
         kind = ChatBody if _is_chat(row, fields) else CompletionBody
         body, requests = self._check(number, self._defaults | fields, kind)
         if not checked and 0 < len(settings) <= _MAX_REMEMBERED_BYTES:
             self._remember(settings, body, requests[0])
-        return Payload(requests, body.n)
+        return Payload(requests, body.n), int(kind is ChatBody)
+
+    def _response(self, number: int, row: Json, fields: Json) -> tuple[Payload, Form]:
+        translation = responses.translate({k: v for k, v in fields.items() if k not in _ENVELOPE})
+        chat = {"method": row.get("method"), "body": translation.chat}
+        try:
+            payload, _ = self._payload(number, chat)
+        except RowError as error:
+            error.failure = responses.in_its_own_terms(error.failure)
+            raise
+        self.ignored_fields.update(translation.ignored)
+        _note(self.unknown_fields, translation.misspelt)
+        return payload, translation.echo(self._defaults)
 
     def _remember(self, settings: bytes, body: Body, request: Request) -> None:
         """Without the prompt, which may be huge, or anything that follows from it."""
@@ -134,7 +151,7 @@ class RowParser:
     ) -> tuple[Body, list[Request]]:
         if not _KNOWN[kind].issuperset(fields):
             self._sort_out(fields, kind)
-        body: ChatBody | CompletionBody = _convert(fields, kind)
+        body: ChatBody | CompletionBody = convert(fields, kind)
         if body.model != self._model and body.model and body.model not in self.other_models:
             _note(self.other_models, [body.model])
         prompts: list[Prompt] = (
@@ -239,26 +256,17 @@ def _is_chat(row: Json, fields: Json) -> bool:
                 case [code, str(message)] if code in _EARLY_CODES:
                     raise RowError(code, message)
             names = quoted(list(fields))
-            raise RowError("invalid_value", f"the row needs messages or prompt, and has {names}")
+            hint = f"; for a response, set url to {responses.URL}" if "input" in fields else ""
+            message = f"the row needs messages or prompt, and has {names}{hint}"
+            raise RowError("invalid_value", message)
         return "messages" in fields
     if isinstance(url, str):
         if url in _ROUTES:
             return _ROUTES[url]
         if match := _ROUTE.fullmatch(url.strip()):
             return bool(match[1])
-    raise RowError("invalid_url", f"url must be {' or '.join(_ROUTES)}, not {quoted(url)}", "url")
-
-
-def _convert(fields: Json, kind: type[ChatBody | CompletionBody]) -> Any:
-    try:
-        return msgspec.convert(fields, kind, strict=False)
-    except msgspec.ValidationError as error:
-        match = _FIELD.search(str(error))
-        name = (match[1] or match[2]) if match else "body"
-        if name not in fields:
-            raise invalid(name, "is missing") from None
-        expected = str(error).partition(" - at ")[0].replace("`", "")
-        raise invalid(name, f"cannot be {quoted(fields[name])}: {expected}") from None
+    routes = ", ".join([*_ROUTES, responses.URL])
+    raise RowError("invalid_url", f"url must be one of {routes}, not {quoted(url)}", "url")
 
 
 def _sampling(body: ChatBody | CompletionBody, seed: int, fields: Json) -> Sampling:

@@ -9,6 +9,7 @@ import msgspec
 
 from jobs.input.decoding import unpacked
 from jobs.input.reader import read_rows
+from jobs.store.responses import chat_choice
 from jobs.validation.rows import RowParser
 from protocol.config import Config
 from protocol.errors import UsageError
@@ -41,7 +42,11 @@ def examples(config: Config, requests: Path, output: Iterable[bytes]) -> Iterato
         if row["error"]:
             yield f"  error: {_clipped(row['error']['message'])}"
         else:
-            choice = row["response"]["body"]["choices"][0]
+            match row["response"]["body"]:
+                case {"output": items, "status": status}:
+                    choice = chat_choice(items, status)
+                case body:
+                    choice = body["choices"][0]
             cut = " (cut off)" if choice["finish_reason"] == "length" else ""
             yield f"  answer{cut}: {_clipped(_answer(choice))}"
 

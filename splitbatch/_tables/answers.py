@@ -10,6 +10,7 @@ import msgspec
 import pyarrow as pa
 
 from jobs.records import StoreError
+from jobs.store.responses import chat_choice
 from protocol.errors import Failure
 from splitbatch._tables import shards
 from splitbatch._tables.cells import FAULT, take
@@ -37,11 +38,17 @@ class _Choice(msgspec.Struct, gc=False):
 class _Usage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
 
 
 class _Body(msgspec.Struct, gc=False):
     choices: list[_Choice] = []
     usage: _Usage = msgspec.field(default_factory=_Usage)
+    # A response has these in place of choices.
+    output: list[dict[str, Any]] | None = None
+    status: str = ""
+    token_ids: msgspec.Raw = _NULL
 
 
 class _Response(msgspec.Struct, gc=False):
@@ -138,6 +145,7 @@ class _Answers:
 
     def _gather(self, rows: list[_OutputRow]) -> pa.RecordBatch:
         bodies = [row.response.body if row.response else _Body() for row in rows]
+        bodies = [body if body.output is None else _as_chat(body) for body in bodies]
         choices = [choice for body in bodies for choice in body.choices]
         cells: dict[str, list[Any]] = {
             "answer": [c.message.content if c.text is None else c.text for c in choices],
@@ -201,6 +209,12 @@ class _Answers:
         if self._as_lists:
             return pa.ListArray.from_arrays(offsets, cells, mask=failed)
         return cells.take(pa.array(offsets[:-1], mask=failed.to_numpy(zero_copy_only=False)))
+
+
+def _as_chat(response: _Body) -> _Body:
+    choice = chat_choice(response.output or [], response.status) | {"token_ids": response.token_ids}
+    usage = _Usage(response.usage.input_tokens, response.usage.output_tokens)
+    return _Body([msgspec.json.decode(msgspec.json.encode(choice), type=_Choice)], usage)
 
 
 def _json(values: list[msgspec.Raw]) -> list[bytes | None]:

@@ -7,6 +7,7 @@ import msgspec
 from jobs.input.reader import RawRow
 from jobs.validation import constraints, dialects
 from jobs.validation.fields import Json
+from jobs.validation.responses import request as responses
 from jobs.validation.rows import RowParser
 from protocol.errors import RowError, UsageError
 from splitbatch._tables.options import JobOptions
@@ -20,7 +21,7 @@ _A_PROMPT: Json = {"prompt": "Hi"}
 def job_fields(options: JobOptions) -> Json:
     """Under OpenAI's names. Raises UsageError for fields that would fail every row."""
     fields = dict(options.fields)
-    if own := fields.keys() & {"custom_id", "body", "prompt"}:
+    if own := fields.keys() & {"custom_id", "body", "prompt", "input"}:
         raise UsageError(f"{min(own)} cannot be set for a whole job: each row has its own")
     if fields.keys() & {"system", "system_prompt"}:
         raise UsageError("a job's system message is set with --system")
@@ -42,12 +43,19 @@ def job_fields(options: JobOptions) -> Json:
 
 def is_chat(fields: Json) -> bool:
     """Whether a template's text is a message, and not a prompt."""
-    return "chat" in str(fields.get("url", "chat"))
+    return "chat" in str(fields.get("url", "chat")) or responses.is_response(fields, {})
+
+
+def messages_field(fields: Json) -> str:
+    return "input" if responses.is_response(fields, {}) else "messages"
 
 
 def _check(fields: Json, for_table: bool) -> None:
     """Among batch rows, either route may take them."""
     prompts = [_A_CHAT, _A_PROMPT] if is_chat(fields) else [_A_PROMPT]
+    if messages_field(fields) == "input":
+        fields = _A_CHAT | fields
+        prompts = [{"input": fields.pop("messages")}]
     parser = RowParser("", 0, 0)
     rows = [parser.parse(1, RawRow(1, p | fields)) for p in prompts[: 1 if for_table else 2]]
     if parser.unknown_fields:
@@ -74,10 +82,16 @@ def with_defaults(row: Json, defaults: Json, system: str | None) -> Json:
     if not isinstance(body, dict):
         return row
     try:
-        body = dialects.translate(body)
+        if responses.is_response(row, body):
+            row = row | {"url": responses.URL}  # what showed it to be one may be renamed here
+            body = dialects.translate_settings(row if bare else body)
+            given = responses.given_fields(body)
+        else:
+            body = dialects.translate(body)
+            given = set(body)
     except RowError:
         return row
-    given = set(body).union(*(group for group in _GROUPS if not group.isdisjoint(body)))
+    given = given.union(*(group for group in _GROUPS if not group.isdisjoint(given)))
     variables = [each.get("chat_template_kwargs") for each in (defaults, body)]
     body |= {name: value for name, value in defaults.items() if name not in given}
     match variables:
@@ -86,6 +100,6 @@ def with_defaults(row: Json, defaults: Json, system: str | None) -> Json:
     match body:
         case {"messages": [{"role": "system" | "developer"}, *_]}:
             pass
-        case _ if system:
+        case _ if system and "system" not in given:
             body["system"] = system
     return body if bare else row | {"body": body}

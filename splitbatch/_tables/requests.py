@@ -12,7 +12,7 @@ from jobs.validation.rows import failed_row
 from protocol.errors import UsageError
 from splitbatch._tables.cells import BATCH_BYTES, FAULT, as_text, faults_of, python_cells
 from splitbatch._tables.columns import find_columns
-from splitbatch._tables.job_fields import is_chat, job_fields
+from splitbatch._tables.job_fields import is_chat, job_fields, messages_field
 from splitbatch._tables.options import JobOptions
 from splitbatch._tables.templates import Template, variable
 
@@ -29,7 +29,7 @@ class RequestBuilder:
         columns = [name for name in schema.names if name != FAULT.name]
         self._fields = job_fields(options)
         self._turns = self._fields.pop("messages", [])  # examples, before the record's own message
-        self._is_chat = is_chat(self._fields)
+        self._is_chat, self._messages = is_chat(self._fields), messages_field(self._fields)
         if not self._is_chat and (options.system or self._turns):
             raise UsageError("a completions prompt takes no system message or other messages")
         self._user = Template("--template", options.template, columns)
@@ -87,7 +87,7 @@ class RequestBuilder:
         messages = [*self._turns, {"role": "user", "content": text}]
         if system:
             messages.insert(0, {"role": "system", "content": system})
-        return {"custom_id": custom_id, "messages": messages, **self._fields}
+        return {"custom_id": custom_id, self._messages: messages, **self._fields}
 
 
 def _doubt_constant(template: str, columns: list[str]) -> None:

@@ -31,6 +31,21 @@ _ROWS = [
     chat("s", response_format={"type": "json_schema", "json_schema": {"schema": {}}}),
     {"messages": [{"role": "assistant", "tool_calls": [_TOOL]}, {"role": "tool", "content": ""}]},
     {"prompt": [[1, 2], "text"], "structured_outputs": {"choice": ["a"]}, "seed": 1},
+    {
+        "url": "/v1/responses",
+        "instructions": "Be brief.",
+        "input": [
+            {"role": "developer", "content": [{"type": "input_text", "text": "a"}] * 2},
+            {"type": "reasoning", "summary": [{"text": "Hm."}]},
+            {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "c", "output": "1"},
+        ],
+        "tools": [{"type": "function", "name": "f", "parameters": {}}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [_TOOL]},
+        "text": {"format": {"type": "json_schema", "name": "a", "schema": {}}},
+        "reasoning": {"effort": "low"},
+        "metadata": {"a": "b"},
+    },
 ]
 _BYTES = [*(bytes([c]) for c in b'{}[]",:\\\n\r\0\xff#-e '), b"NaN", b"\\ud800", b"\xef\xbb\xbf"]
 _VALUES = [None, True, -1, 0, 1.5, 2**70, 1e308, float("nan"), "", "x", "7", [], {}, [[]], [None]]
