@@ -1,5 +1,6 @@
 """A small random model of any causal architecture in transformers."""
 
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -52,7 +53,14 @@ _PARTICULARS: dict[str, dict[str, Any]] = {
 
 def small_config(kind: str, **changes: Any) -> Any:
     config_class = transformers.CONFIG_MAPPING[kind]
-    return config_class(**_small_settings(config_class()) | _PARTICULARS.get(kind, {}) | changes)
+    default = config_class()
+    settings = _small_settings(default) | _PARTICULARS.get(kind, {}) | changes
+    config = config_class(**settings)
+    kinds = list(dict.fromkeys(default.to_dict().get("layer_types") or ()))
+    if kinds and not set(kinds) <= set(config.layer_types):  # too few layers for its pattern
+        settings["layer_types"] = list(islice(cycle(kinds), len(config.layer_types)))
+        config = config_class(**settings)
+    return config
 
 
 def small_model(config: Any) -> Any:

@@ -77,11 +77,13 @@ def _describe(config: Any, max_model_len: int | None) -> Description:
 
 
 def _check_layer_kinds(model: Pretrained, text: Any) -> None:
-    """Names the usual causes, for which the probe would only see something fail."""
+    """Names the usual causes, of which the probe would see only a failure, or nothing."""
     kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
     parts = [*map(str, kinds), *(type(module).__name__.lower() for module in model.modules())]
     if any(word in part for part in parts for word in _RECURRENT):
         raise Unsupported("it has recurrent layers, whose state is no KV")
+    if any("indexer" in part for part in parts):  # which may be idle until a sequence is long
+        raise Unsupported(f"its attention {_MEANINGS['indices']}")
     files = {type(module).__module__ for module in model.modules()}
     names = {
         name for x in files if x.startswith("transformers.models.") for name in vars(sys.modules[x])

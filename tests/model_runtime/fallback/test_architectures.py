@@ -22,6 +22,7 @@ SAMPLE = {
     "gemma2": "caps its scores",
     "doge": "a mask of its own making",
     "llama4_text": "neither causal nor a sliding window",
+    "kolibri1_1": "picks the keys",  # only in a long sequence
     "mamba": "recurrent layers",
     "lfm2": "mixes tokens outside attention",
     "bart": "position from its place in the step",
