@@ -218,6 +218,7 @@ class PrefillScheduler:
 
         self._unfinished = prompt if end < len(prompt.tokens) else None
         self._cache.add_chunk(batch, prompt.kv, prompt.tokens, prompt.sparse, seq_group.attempt)
+        self._cache.slide(prompt.kv, end)
         if self._unfinished is None:
             # The sequence group keeps its choices: decode rebuilds their state from their tokens.
             choices = dict(seq_group.choices)

@@ -187,7 +187,6 @@ class CacheManager:
         end = batch.lengths[-1]
         done = end if end == len(tokens) else end - end % self.block_size
         self.remember(kv, tokens[:done], sparse, attempt)
-        self.slide(kv, end)
 
     def start_arrival(
         self, match: Match, length: int
