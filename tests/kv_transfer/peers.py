@@ -26,11 +26,11 @@ def make_pool(heads, device="cpu", **shape):
 
 def contents(pool, blocks):
     """What a source has in these blocks: noise that depends on block and head, not on the rank."""
-    layers, _, _, _, *tile = pool.data.shape
+    layers, halves, _, _, *tile = pool.data.shape
 
     def noise(block, head):
         generator = torch.Generator().manual_seed(1000 * block + head)
-        return torch.randint(1, 2048, (layers, 2, *tile), generator=generator).half()
+        return torch.randint(1, 2048, (layers, halves, *tile), generator=generator).half()
 
     by_block = [torch.stack([noise(block, head) for head in pool.heads], 2) for block in blocks]
     return torch.stack(by_block, 2)

@@ -25,6 +25,16 @@ def test_the_kernel_and_its_reference_copy_just_the_named_blocks_and_heads(dtype
         assert torch.equal(result.view(torch.uint8).cpu(), expected)
 
 
+def test_slots_of_state_have_one_plane_and_lie_apart():
+    memory = torch.randint(0, 256, (2, 5, 3 * 9088 + 128), dtype=torch.uint8, device=DEVICE)
+    source, target = (each[:, :-128].view(1, 1, 5, 3, 1, 9088) for each in memory)
+    expected = memory.clone()
+    expected[1, [0, 3], : 2 * 9088] = memory[0, [4, 1], 9088:-128]
+    pairs = torch.tensor([[4, 0], [1, 3]], device=DEVICE)
+    gather_kernel.gather(source[:, :, :, 1:], target[:, :, :, :2], pairs)
+    assert torch.equal(memory, expected)
+
+
 def test_offsets_past_31_bits():
     # Only the touched pages of these pools take memory on the CPU.
     shape = (1, 2, (1 << 20) + 8, 1, 16, 128)

@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from model_runtime.cache.pool import single_pool
+from model_runtime.cache.pool import StatePool, single_pool
 from model_runtime.step import graphs, piecewise
-from model_runtime.step.batch import Batch, Scoring
+from model_runtime.step.batch import Batch, Scoring, Segment
 from model_runtime.step.capture import capture
 from model_runtime.step.inputs import PackedBatch
 
@@ -275,3 +275,54 @@ def test_the_pieces_read_rows_that_advanced_after_the_load():
     launch.inputs.advance(torch.tensor([16, 32], dtype=torch.int32), PAGE)
     assert launch.run().tolist() == [[120, 720], [20, 2220]]
     assert layers.slots[128][:3].tolist() == [slot(0, 5), slot(1, 20), -1]
+
+
+def with_state(batch):
+    """Sequence s has the slots 10 s and 10 s + 1, in two recurrent layers."""
+    for row in range(len(batch.tables)):
+        batch.tables[row] += np.array([10 * row, 10 * row + 1], np.int32).tobytes()
+    return batch
+
+
+def hybrid_pools():
+    return [*pools(), StatePool(torch.empty(1, 1, 1, 2, 1, 128), range(2), layers=2)]
+
+
+def test_padding_rows_have_no_slot_even_where_an_earlier_batch_had_one():
+    seen = {}
+
+    def forward(inputs):
+        seen[len(inputs.tokens)] = torch.stack([*inputs.state.slots, inputs.kv[0].slots])
+        return inputs.tokens
+
+    decoder = graphs.DecodeGraphs(forward, hybrid_pools(), 8, capture)
+    assert (seen[8] == -1).all()
+    for lengths in ([20] * 8, [5, 40, 17, 3, 33], [5, 40, 17]):
+        launch = decoder.load(with_state(batch_of(lengths)))
+        for ahead in range(2):
+            launch.run()
+            rows = [[10 * s, 10 * s + 1, slot(s, n - 1 + ahead)] for s, n in enumerate(lengths)]
+            size = len(launch.inputs.tokens)
+            assert seen[size].T.tolist() == rows + [[-1] * 3] * (size - len(rows))
+            launch.inputs.advance(torch.full((len(lengths),), 99, dtype=torch.int32), PAGE)
+
+
+def test_the_pieces_of_a_hybrid_model_see_each_steps_own_slots_and_segments():
+    seen = []
+
+    def forward(inputs):
+        out = torch.zeros(len(inputs.tokens))
+        inputs.graph_break(lambda _, step, out: seen.append(step.state), (), None, out)
+        return out
+
+    pieces, batch = piecewise.PiecewiseGraphs(forward, hybrid_pools(), 128), batch_of([9, 70], [70])
+    own = with_state(batch).tables[1][-8:]
+    batch.segments = [Segment(1, 3, 67, bytes(8), own), Segment(0, 0, 3, b"", bytes(8))]
+    packed = PackedBatch(batch, hybrid_pools())
+    pieces.load(packed.inputs(torch.from_numpy(packed.array))).run()
+    [(slots, waves)] = seen
+    assert slots.tolist() == [[0], [1]]
+    assert [[part.tolist() for part in wave] for wave in waves] == [
+        [[0], [3], [[0, 0]], [[-1], [-1]], [[0], [0]]],
+        [[3], [67], [[0, 0], [0, 64]], [[0], [0]], [[10], [11]]],
+    ]

@@ -177,7 +177,7 @@ def test_on_a_gpu_with_snapshots_choices_rounds_and_preemption(tmp_path, family,
     settings |= {"quantization": "fp8", "kv_dtype": "fp8"} if fp8 else {}
     chance, stem = random.Random(0), random_ids(200)
     prompts = [stem[: chance.choice([0, 21, 64, 200])] + random_ids(1 + 7 * i) for i in range(12)]
-    lengths = [{"max_tokens": n, "min_tokens": n, "ignore_eos": False} for n in (150, 90, 121)]
+    lengths = [{"max_tokens": n, "min_tokens": n, "ignore_eos": False} for n in (60, 25, 41)]
     rows = [
         request(ids, logprobs=0, temperature=1, **lengths[i % 3]) for i, ids in enumerate(prompts)
     ]
@@ -186,17 +186,22 @@ def test_on_a_gpu_with_snapshots_choices_rounds_and_preemption(tmp_path, family,
         pairs = [(ids, x) for ids, choices in zip(prompts, answers, strict=True) for x in choices]
         return [error for pair in pairs for error in oracle.logprob_errors(model, *pair)]
 
-    tight = {"kv_transport": "zmq", "kv_cache_tokens": 8000 * (1 + fp8)}
-    rig = poisoned(model, mode, "cuda:0", **tight, **settings)
-    rig.decode.engine._decode._lengths._typical = 1
-    ours = rig.run(rows, n=2)
+    rig = poisoned(model, mode, "cuda:0", kv_transport="zmq", **settings)
+    for number, row in enumerate(rows):
+        rig.submit(number, row, range(2))
+    decode = rig.decode.engine._decode
+    for tokens in (100, 300, 500):  # a page holds so much KV here that no row would outgrow it
+        rig.step_until(lambda n=tokens: decode.generated_tokens > n and decode._running)
+        decode._preempt_youngest()
+    rig.step_until(lambda: not rig.tasks and not any(node.blocks_in_use for node in rig.nodes))
+    ours = [[rig.choices[number, n].generation for n in range(2)] for number in range(len(rows))]
     if fp8:
-        theirs = poisoned(model, kv_cache_tokens=100_000, **settings).run(rows)
+        theirs = poisoned(model, **settings).run(rows)
     else:
         theirs = [
             [oracle.scored(model, ids, choice.tokens, torch.bfloat16) for choice in choices]
             for ids, choices in zip(prompts, ours, strict=True)
         ]
     assert mean(errors(ours)) < 1.25 * mean(errors(theirs)) + 1e-4
-    assert rig.counts["Preempted"] > 0
+    assert rig.counts["Preempted"] >= 3
     assert any(choice.seq_group.cached_tokens for choice in rig.choices.values())

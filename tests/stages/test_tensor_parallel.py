@@ -134,9 +134,10 @@ def test_each_family_matches_transformers_at_prefill_tp_3_and_decode_tp_2(
 
 
 @pytest.mark.slow
-def test_groups_of_layers_cross_between_unequal_sizes_over_nixl(sandbox, tmp_path):
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5"])
+def test_groups_of_layers_cross_between_unequal_sizes_over_nixl(sandbox, tmp_path, family):
     pytest.importorskip("nixl")
-    model = save_model(tmp_path / "model", **FAMILIES["gemma4"])
+    model = save_model(tmp_path / "model", **FAMILIES[family])
     errors = worst_error_of_each_pair(sandbox, model, [2], [1, 3], "--kv-transport", "nixl")
     assert max(errors.values()) < 1e-3, errors
 
@@ -164,6 +165,14 @@ def test_experts_of_unequal_sizes_share_a_gpu(sandbox, tmp_path):
     model = save_model(tmp_path / "model", **FAMILIES["qwen3_moe"])
     options = ("--device", "cuda", "--dtype", "float32")
     assert worst_error_of_each_pair(sandbox, model, [3], [2], *options)[3, 2] < 1e-3
+
+
+@pytest.mark.gpu
+def test_state_crosses_between_unequal_sizes_over_cuda_ipc(sandbox, tmp_path):
+    model = save_model(tmp_path / "model", **FAMILIES["qwen3_next"])
+    options = ("--device", "cuda", "--dtype", "float32", "--kv-transport", "cuda-ipc")
+    errors = worst_error_of_each_pair(sandbox, model, [3], [1, 2], *options, tokens=40)
+    assert max(errors.values()) < 1e-3, errors
 
 
 def test_an_impossible_size_is_refused_with_those_that_work():
