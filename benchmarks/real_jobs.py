@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks import runs
 from benchmarks.answer_check import WRONG, AnswerCheck
-from benchmarks.shapes import LLAMA_1B, LLAMA_8B
+from benchmarks.shapes import LLAMA_1B, LLAMA_8B, QWEN3_5_9B, SHAPES
 from protocol.requests import Chat
 from tokenization.tokenizer import Tokenizer
 
@@ -25,8 +25,12 @@ INSTRUCTIONS = [
 ]
 SHOTS = 8
 # Enough to count prefill's work on a CPU. It says nothing about speed.
-TINY = LLAMA_1B | {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
-TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 49152}
+_SMALL = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 49152}
+_SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+TINY = LLAMA_1B | _SMALL | {"num_hidden_layers": 1}
+TINY_HYBRID = QWEN3_5_9B | _SMALL | {"num_hidden_layers": 2, "full_attention_interval": 2}
+TINY_HYBRID |= {"head_dim": 32, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+TINY_HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 
 
 def classify(data: Path, count: int | None) -> list[runs.Row]:
@@ -76,15 +80,20 @@ def main() -> None:
     parser = runs.parser(__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--shape", choices=SHAPES, help="instead of Llama's")
     parser.add_argument("--questions", type=int, help="only the first so many")
     parser.add_argument("--unshared", action="store_true", help="also with sharing turned off")
-    parser.add_argument("--tiny", action="store_true", help="a model that a CPU can run")
+    parser.add_argument(
+        "--tiny", action="store_true", help="a model of its kind that a CPU can run"
+    )
     parser.add_argument("options", nargs="*", help="passed on to splitbatch run")
     arguments = parser.parse_intermixed_args()
     passed = True
     for name in arguments.jobs:
         rows = JOBS[name](arguments.data, arguments.questions)
-        shape = TINY if arguments.tiny else LLAMA_1B if name == "sample" else LLAMA_8B
+        shape = SHAPES.get(arguments.shape, LLAMA_1B if name == "sample" else LLAMA_8B)
+        if arguments.tiny:
+            shape = TINY_HYBRID if "linear_num_key_heads" in shape else TINY
         with runs.shaped(arguments.tokenizer, shape) as model:
             check = AnswerCheck(model, arguments.options)
             check.mark(rows)
