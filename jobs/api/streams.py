@@ -82,7 +82,7 @@ def _chat_pieces(choice: Json) -> Iterator[Json]:
 
     message = choice["message"]
     # The role comes alone: the `openai` package counts the logprobs of a choice's opening twice.
-    yield piece({"role": "assistant", "content": message["content"] and ""})
+    yield piece({"role": "assistant", "content": None if message["content"] is None else ""})
     if "reasoning_content" in message:
         yield piece(_only(message, "reasoning_content"))
     yield piece(_only(message, "content"), **_only(choice, "logprobs", "token_ids"))

@@ -50,7 +50,8 @@ def _items(choice: Json, name: str, cut_off: bool) -> list[Json]:
         items.append(said)
     for item in items:
         item["status"] = "completed"
-    if cut_off and items:  # a call is always whole: one that was cut off stays in the text
+    # A call is always whole, as is the thought before it: one that was cut off stays in the text.
+    if cut_off and (message["content"] or not calls):
         items[-1]["status"] = "incomplete"
     for number, call in enumerate(calls):
         ids = {"id": f"fc_{name}_{number}", "type": "function_call", "call_id": call["id"]}

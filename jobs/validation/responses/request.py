@@ -25,8 +25,6 @@ from protocol.errors import Failure, RowError
 
 URL = "/v1/responses"
 _ROUTE = re.compile(r"(?:https?://[^/]+)?/?(?:v1/)?responses/?")
-# Without a `url`, `input` alone could be a text to embed, or the column of a data set.
-_SIGNS = frozenset({"instructions", "max_output_tokens", "reasoning", "text", "tools"})
 
 # They need stored state, except at the values listed.
 _STATEFUL: dict[str, tuple[Any, ...]] = {
@@ -148,10 +146,10 @@ def is_response(row: Json, body: Json) -> bool:
         return isinstance(url, str) and bool(_ROUTE.fullmatch(url.strip()))
     if "input" not in body or "messages" in body or "prompt" in body:
         return False
-    match body["input"]:
-        case [dict(), *_]:
+    match body:  # `input` alone could be a text to embed, or a column of a data set
+        case {"input": [dict(), *_]} | {"reasoning": dict()} | {"text": dict()} | {"tools": list()}:
             return True
-    return not _SIGNS.isdisjoint(body)
+    return "instructions" in body or "max_output_tokens" in body
 
 
 def translate(body: Json) -> Translation:
@@ -191,6 +189,8 @@ def given_fields(body: Json) -> set[str]:
     """The fields that a body gives, under their chat names too. Raises RowError."""
     fields = _flattened(body)
     given = {*body, *(name for name, own in _CHAT_NAMES.items() if own in fields)}
+    if "truncation" in fields:
+        given.add("truncate_prompt_tokens")
     match fields:
         case {"instructions": str(text)} if text:
             given.add("system")

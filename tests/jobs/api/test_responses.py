@@ -35,6 +35,11 @@ def client(split):
         (choice(text="", tool_calls=CALLS[:1]), "completed", "call"),
         (choice(reasoning="Hm.", finish_reason="length"), "incomplete", "reasoning message*"),
         (choice(text="", reasoning="Hm", finish_reason="length"), "incomplete", "reasoning*"),
+        (
+            choice(0, "", "length", reasoning="Hm", tool_calls=CALLS[:1]),
+            "incomplete",
+            "reasoning call",
+        ),
     ],
 )
 def test_the_events_build_up_the_response(idle_api, answer, status, items):

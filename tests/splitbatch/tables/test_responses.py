@@ -8,6 +8,7 @@ from jobs.input.reader import RawRow
 from jobs.store.output import output_row
 from jobs.validation.rows import RowParser
 from jobs.work import Answer
+from protocol.config import Config
 from splitbatch._tables.answers import with_answers
 from splitbatch._tables.job_fields import with_defaults
 from tests.cluster import read_rows
@@ -83,6 +84,8 @@ def test_answers_outlast_a_pilot_an_interruption_and_an_edit(run, commands, tmp_
     run("in.jsonl", "out.jsonl")
     said = [body["output"][0]["content"][0]["text"] for body in bodies(tmp_path / "out.jsonl")]
     assert (said, commands.computed) == ([f"q{n}" for n in range(6)], 6)
+
+    assert commands.store.repair(commands.store.ids()[0], Config()) is None
 
     chat = {"messages": [{"role": "user", "content": "q1"}]}
     write([response("q4", metadata={"run": "second"}), chat, response("new")])
