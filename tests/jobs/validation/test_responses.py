@@ -7,6 +7,7 @@ import pytest
 
 from jobs.input.reader import RawRow
 from jobs.validation.responses.items import chat_messages
+from jobs.validation.responses.request import is_response
 from jobs.validation.rows import RowParser
 
 USER = {"role": "user", "content": "Hi"}
@@ -235,6 +236,11 @@ def test_a_response_is_known_by_its_url_or_its_fields(row):
     parsed = RowParser("tiny", 0, 0).parse(1, RawRow(1, row))
     assert parsed.payload.requests[0].prompt.messages == [USER]
     assert isinstance(parsed.form, bytes)
+
+
+def test_a_data_sets_columns_are_not_taken_for_a_response():
+    row = {"input": "2+2", "reasoning": "Two and two.", "text": "4"}
+    assert not is_response(row, row)
 
 
 def test_the_settings_that_are_repeated_are_those_that_were_used():

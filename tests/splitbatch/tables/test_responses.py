@@ -66,6 +66,11 @@ def test_a_row_keeps_what_it_gives_and_gets_the_jobs_other_fields(own, expected,
     )
 
 
+def test_a_row_that_forbids_truncation_is_not_cut_by_the_job():
+    row = with_defaults(response("Hi", truncation="disabled"), {"truncate_prompt_tokens": 5}, None)
+    assert "truncate_prompt_tokens" not in row["body"]
+
+
 def test_a_table_can_be_asked_as_responses(run, tmp_path):
     (tmp_path / "in.csv").write_text("text\none\ntwo\n")
     options = "--template", "{{ text }}", "--set", "url=/v1/responses", "--set", "instructions=Go"
