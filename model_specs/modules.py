@@ -18,6 +18,7 @@ from model_specs.spec import (
 _EXEMPTION_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 _MLP = ("gate", "up"), ("down",)
 _LINEAR = re.compile(r"\.(self_attn|linear_attn|mlp|shared_expert|experts\.\d+)\.\w+$")
+_WHOLE_BLOCK = re.compile(r"[\w.]+\.(self_attn|linear_attn|mlp|shared_expert)")
 
 
 class Projection(NamedTuple):
@@ -64,7 +65,11 @@ def expert_names(stored: SeparateExperts | FusedExperts, count: int) -> tuple[li
 
 
 def exemptions(scheme: dict[str, Any]) -> list[str]:
-    return [pattern for key in _EXEMPTION_KEYS for pattern in scheme.get(key) or []]
+    patterns = [pattern for key in _EXEMPTION_KEYS for pattern in scheme.get(key) or []]
+    if scheme.get("quant_method") == "compressed-tensors":
+        # It matches a module alone, so naming a mixer or an MLP exempts none of their matrices.
+        return [pattern for pattern in patterns if not _WHOLE_BLOCK.fullmatch(pattern)]
+    return patterns
 
 
 def weight_groups(scheme: dict[str, Any]) -> list[dict[str, Any]]:
