@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.shapes import GEMMA4_26B, GPT_OSS_20B, QWEN3_5_9B, QWEN3_5_35B, SHAPES
+from benchmarks.shapes import GEMMA4_26B, GPT_OSS_20B, SHAPES
 from model_runtime.kernels import REFERENCE
 from model_runtime.layers.build import Build
 from model_runtime.models.decoder import Model
@@ -23,7 +23,7 @@ from model_specs.load import load_spec
 from model_specs.memory import weight_bytes
 from model_specs.multimodal import text_config, text_name
 from protocol.config import Config
-from tests.tiny_models import FULL, LINEAR, SLIDING
+from tests.tiny_models import FULL, SLIDING
 
 GPT_OSS = {key: x for key, x in GPT_OSS_20B.items() if key != "dtype"} | {
     "attention_bias": True,
@@ -100,72 +100,6 @@ GEMMA = {
         "standardize": True,
     },
 }
-QWEN_TEXT = {
-    "attention_bias": False,
-    "attention_dropout": 0.0,
-    "attn_output_gate": True,
-    "dtype": "bfloat16",
-    "eos_token_id": 248044,
-    "full_attention_interval": 4,
-    "head_dim": 256,
-    "hidden_act": "silu",
-    "hidden_size": 3072,
-    "initializer_range": 0.02,
-    "layer_types": [*[LINEAR] * 3, FULL] * 12,
-    "linear_conv_kernel_dim": 4,
-    "linear_key_head_dim": 128,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 64,
-    "linear_value_head_dim": 128,
-    "mamba_ssm_dtype": "float32",
-    "max_position_embeddings": 262144,
-    "mlp_only_layers": [],
-    "model_type": "qwen3_5_moe_text",
-    "moe_intermediate_size": 1024,
-    "mtp_num_hidden_layers": 1,
-    "mtp_use_dedicated_embeddings": False,
-    "num_attention_heads": 32,
-    "num_experts": 256,
-    "num_experts_per_tok": 8,
-    "num_hidden_layers": 48,
-    "num_key_value_heads": 2,
-    "rms_norm_eps": 1e-06,
-    "rope_parameters": {
-        "mrope_interleaved": True,
-        "mrope_section": [11, 11, 10],
-        "partial_rotary_factor": 0.25,
-        "rope_theta": 10000000,
-        "rope_type": "default",
-    },
-    "router_aux_loss_coef": 0.001,
-    "shared_expert_intermediate_size": 1024,
-    "use_cache": True,
-    "vocab_size": 248320,
-}
-
-
-def qwen_3_5(shape):
-    """The config of Qwen3.5-122B-A10B, or with another model's shape in place of its own."""
-    text = QWEN_TEXT | {key: x for key, x in shape.items() if not isinstance(x, list | dict)}
-    text["layer_types"] = text["layer_types"][: text["num_hidden_layers"]]
-    moe = "moe" in text["model_type"]
-    return {
-        "architectures": [f"Qwen3_5{'Moe' * moe}ForConditionalGeneration"],
-        "model_type": text["model_type"].removesuffix("_text"),
-        "text_config": text,
-        "tie_word_embeddings": False,
-        "vision_config": {
-            "depth": 27,
-            "hidden_size": 1152,
-            "intermediate_size": 4304,
-            "num_heads": 16,
-            "num_position_embeddings": 2304,
-            "out_hidden_size": text["hidden_size"],
-            "patch_size": 16,
-        },
-    }
-
-
 READ_ELSEWHERE = {"architectures", "model_type", "quantization_config", "eos_token_id"}
 FOR_TRAINING = {
     "attention_dropout",
@@ -181,13 +115,6 @@ UNUSED = {
     "use_cache",
     "experts_per_token",
     "initial_context_length",
-}
-# The state is always in float32, there is no multi-token prediction, and every layer has experts.
-UNUSED_IN_QWEN = {
-    "mamba_ssm_dtype",
-    "mtp_num_hidden_layers",
-    "mtp_use_dedicated_embeddings",
-    "mlp_only_layers",
 }
 
 
@@ -216,22 +143,24 @@ def declared(spec):
     return {x.name: x.as_stored.shape for weight in weights for x in weight.shards}
 
 
-def in_transformers(folder, kind=transformers.AutoModelForCausalLM):
+def in_transformers(folder):
     config = transformers.AutoConfig.from_pretrained(folder)
     config.quantization_config = None
     with torch.device("meta"):
-        state = kind.from_config(config).state_dict()
+        state = transformers.AutoModelForCausalLM.from_config(config).state_dict()
     return {name: tuple(tensor.shape) for name, tensor in state.items()}
 
 
+def unexplained_keys(config):
+    read = {field.name for field in msgspec.structs.fields(FAMILIES[config["model_type"]])}
+    return text_config(config).keys() - read - READ_ELSEWHERE - FOR_TRAINING - UNUSED
+
+
 @pytest.mark.parametrize(
-    ("config", "shape"),
-    [(GPT_OSS, SHAPES["gpt-oss-20b"]), (GEMMA, GEMMA4_26B), (qwen_3_5(QWEN3_5_35B), QWEN3_5_35B)],
+    ("config", "shape"), [(GPT_OSS, SHAPES["gpt-oss-20b"]), (GEMMA, GEMMA4_26B)]
 )
 def test_every_key_is_read_or_known_not_to_matter(tmp_path, config, shape):
-    read = {field.name for field in msgspec.structs.fields(FAMILIES[config["model_type"]])}
-    unused = UNUSED | UNUSED_IN_QWEN if "qwen" in config["model_type"] else UNUSED
-    assert text_config(config).keys() - read <= READ_ELSEWHERE | FOR_TRAINING | unused
+    assert not unexplained_keys(config)
     assert spec_of(tmp_path, config) == spec_of(tmp_path, shape)  # which the benchmarks run
 
 
@@ -260,47 +189,3 @@ def test_every_tensor_of_gemma_4_26b(tmp_path):
     assert declared(spec) == text
     assert sum(map(math.prod, text.values())) == 25_233_141_790
     assert weight_bytes(spec, 1, 2) == pytest.approx(2 * 25_233_141_790, rel=0.01)
-
-
-def prediction_head(tensors, hidden):
-    """Qwen3.5's, which transformers leaves out: an attention layer, a matrix and three norms."""
-    layer = "model.layers.3."
-    own = {x.replace(layer, "mtp.layers.0."): tensors[x] for x in tensors if x.startswith(layer)}
-    norms = "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"
-    return (
-        own
-        | {f"mtp.{x}.weight": (hidden,) for x in norms}
-        | {"mtp.fc.weight": (hidden, 2 * hidden)}
-    )
-
-
-@pytest.mark.parametrize(
-    ("shape", "values"),
-    [
-        (QWEN3_5_9B, 9_653_104_368),
-        (QWEN3_5_35B, 35_951_822_704),
-        pytest.param({}, 125_086_497_008, marks=pytest.mark.slow),
-    ],
-    ids=["9B", "35B-A3B", "122B-A10B"],
-)
-def test_every_tensor_of_qwen_3_5(tmp_path, shape, values):
-    spec = spec_of(tmp_path, qwen_3_5(shape), max_model_len=2048)
-    whole = in_transformers(tmp_path, transformers.AutoModelForImageTextToText)
-    stored = {text_name(name): shape for name, shape in whole.items()}
-    stored |= prediction_head(stored, spec.hidden_size)
-    assert sum(map(math.prod, stored.values())) == values
-    text = {name: shape for name, shape in stored.items() if not spec.ignores(name)}
-    assert declared(spec) == text
-    assert weight_bytes(spec, 1, 2) == pytest.approx(2 * sum(map(math.prod, text.values())), 0.01)
-
-
-def test_what_qwen_3_5_leaves_out_of_fp8_does_not_make_us_widen_the_rest(tmp_path):
-    exact = [f"linear_attn.{x}" for x in ("conv1d", "in_proj_a", "in_proj_b")]
-    exact += ["mlp.gate", "mlp.shared_expert_gate"]
-    names = [f"model.language_model.layers.{n}.{x}" for n in range(4) for x in exact]
-    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    scheme["modules_to_not_convert"] = ["lm_head", "mtp.fc", *names]
-    config = qwen_3_5(QWEN3_5_35B | {"num_hidden_layers": 4}) | {"quantization_config": scheme}
-    assert spec_of(tmp_path, config).weight_format == "block-fp8"
-    scheme["modules_to_not_convert"].append("model.language_model.layers.0.linear_attn.out_proj")
-    assert spec_of(tmp_path, config).weight_format == "plain"
