@@ -104,6 +104,7 @@ GEMMA4_26B: dict[str, Any] = {  # Gemma-4-26B-A4B
     "head_dim": 256,
     "global_head_dim": 512,
     "attention_k_eq_v": True,
+    "use_bidirectional_attention": "vision",
     "sliding_window": 1024,
     "enable_moe_block": True,
     "num_experts": 128,

@@ -2,6 +2,7 @@
 
 from protocol.messages import Decode
 from tokenization.grammars import Grammars
+from tokenization.images.spans import find_images
 from tokenization.sequences import SequenceGroup
 from tokenization.tokenizer import Tokenizer
 
@@ -20,4 +21,5 @@ def prepare_decode(command: Decode, tokenizer: Tokenizer, grammars: Grammars) ->
         choices=handoff.choices,
         cached_tokens=handoff.cached_tokens,
         prompt_scores=handoff.prompt_scores,
+        images=find_images(tokenizer, command.request.prompt, handoff.prompt_ids),
     )

@@ -43,6 +43,7 @@ class DecodeScheduler:
         self._checkpoint_at = 0.0
         self._booked_out = False  # the free pages are all needed by what runs already
         self._pages_wanted = 0  # by an urgent sequence group that the last round could not start
+        self._has_shifts = False  # some sequence has had images that shift its positions
         self.generated_tokens = 0
 
     @property
@@ -163,6 +164,9 @@ class DecodeScheduler:
             scheduled.append(sequence)
         batch.lengths += [sequence.length for sequence in scheduled]
         batch.tables += [sequence.kv.packed for sequence in scheduled]
+        if self._has_shifts:
+            images = (sequence.choice.seq_group.images for sequence in scheduled)
+            batch.shifts = {row: each.shift for row, each in enumerate(images) if each}
         self._batched = scheduled
         return self._draw(step, scheduled) if scheduled else None
 
@@ -221,6 +225,8 @@ class DecodeScheduler:
 
     def _seat(self, sequence: Sequence) -> None:
         """Urgent sequences count as older than all others, and so are preempted last."""
+        if (images := sequence.choice.seq_group.images) and images.shift:
+            self._has_shifts = True
         if sequence.urgent:
             insort(self._running, sequence, key=lambda each: not each.urgent)
         else:

@@ -110,6 +110,7 @@ class Job(msgspec.Struct, kw_only=True):
     retries: int = 0
     planned: bool = False  # intake is over
     has_twins: bool = False
+    images: int | None = None  # that it has stored; None if no row has named any
     error: str | None = None  # why the status is "failed"
     totals: Totals = msgspec.field(default_factory=Totals)
     withdrawn: list[str] = []  # the kinds of result file that were deleted over HTTP

@@ -19,6 +19,7 @@ SMALL_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
+IMAGE_FILES = ("processor_config.json", "preprocessor_config.json")  # of a model with a tower
 # What transformers builds a tokenizer from, where there is no tokenizer.json.
 VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 # The first that exists is read: beside model.safetensors, shards are those of an older save.

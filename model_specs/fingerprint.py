@@ -12,13 +12,13 @@ from io import StringIO
 from pathlib import Path
 from typing import TextIO
 
-from model_specs.files import SMALL_FILES, VOCABULARY_FILES, Repository, find_model
+from model_specs.files import IMAGE_FILES, SMALL_FILES, VOCABULARY_FILES, Repository, find_model
 from protocol.config import Config
 from protocol.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_OTHER_FILES = (*SMALL_FILES, *VOCABULARY_FILES)
+_OTHER_FILES = (*SMALL_FILES, *VOCABULARY_FILES, *IMAGE_FILES)
 _EARLIER_FILES = ("*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja")
 _PIECE = 8 << 20  # pieces of a file are hashed side by side
 _THREADS = 16

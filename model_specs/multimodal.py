@@ -3,7 +3,10 @@
 import re
 from typing import Any
 
-_PREFIX = re.compile(r"^(model\.language_model|language_model\.model)\.")
+_PREFIX = re.compile(r"^(model\.language_model|language_model\.model|model\.text_model)\.")
+_VISION = "visual|vision_tower|vision_model|multi_modal_projector|embed_vision|connector"
+# Checkpoints and adapters differ in whether a vision module's name has these parts.
+_OPTIONAL = re.compile(rf"^model\.(?=({_VISION})\.)|(?<=vision_tower\.)vision_model\.")
 # What a multimodal config says for the whole checkpoint.
 _OUTER_KEYS = (
     *("model_type", "architectures", "auto_map", "dtype", "torch_dtype", "eos_token_id"),
@@ -16,14 +19,21 @@ def text_config(source: dict[str, Any]) -> dict[str, Any]:
     text = source.get("text_config")
     if not isinstance(text, dict) or "num_hidden_layers" in source:
         return source
-    return text | {key: source[key] for key in _OUTER_KEYS if source.get(key) is not None}
+    outer = {key: source[key] for key in _OUTER_KEYS if source.get(key) is not None}
+    if not str(text.get("model_type", "_text")).endswith("_text"):  # a decoder of another family
+        outer["text_type"] = text["model_type"]
+    return text | outer
 
 
 def text_name(stored: str) -> str:
-    """What a text model calls a tensor or a module."""
-    return _PREFIX.sub("model.", stored).removeprefix("language_model.")
+    """What a text model calls a tensor or a module. A vision tower's get their shortest name."""
+    return _OPTIONAL.sub("", _PREFIX.sub("model.", stored).removeprefix("language_model."))
 
 
 def spellings(name: str) -> list[str]:
     """The names that a text model's module may have in a checkpoint or its configs."""
-    return [name, f"language_model.{name}", re.sub(r"^model\.", "model.language_model.", name)]
+    if re.match(rf"({_VISION})\.", name):
+        nested = name.replace("vision_tower.", "vision_tower.vision_model.")
+        return [prefix + each for each in (name, nested) for prefix in ("", "model.")]
+    inner = (re.sub(r"^model\.", f"model.{x}_model.", name) for x in ("language", "text"))
+    return [name, f"language_model.{name}", *inner]

@@ -30,6 +30,7 @@ class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag="attention"):
     sinks: bool = False  # each head has a score of its own in the softmax, for a value of zero
     kv_layer: int | None = None  # an earlier layer whose KV it attends to, having none of its own
     output_gate: bool = False  # in `q_proj`, each head's queries are followed by a sigmoid gate
+    sees_whole_images: bool = False  # an image's tokens attend to its later ones too
 
 
 class DeltaNetSpec(msgspec.Struct, frozen=True, kw_only=True, tag="deltanet"):
@@ -99,6 +100,7 @@ class FusedExperts(msgspec.Struct, frozen=True, kw_only=True):
     down: str
     interleaved: bool = False  # the outputs of gate and up alternate, and are not two halves
     transposed: bool = False  # [experts, inputs, outputs]
+    maybe_transposed: bool = False  # if only that fits its shape
 
 
 class ExpertsSpec(msgspec.Struct, frozen=True, kw_only=True, tag="experts"):

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from protocol.messages import Prefill
 from protocol.requests import Generation
 from tokenization.grammars import Grammars
+from tokenization.images.spans import find_images
 from tokenization.prompts import prepare
 from tokenization.sequences import SequenceGroup
 from tokenization.tokenizer import Tokenizer
@@ -39,4 +40,6 @@ def prepare_prefill(
         matcher=grammars.matcher(request, prompt_ids),
         choices={i: Generation(resume.tokens[kept], resume.scores[kept]) for i in command.choices},
         truncated=truncated,
+        images=find_images(tokenizer, request.prompt, prompt_ids),
+        image_files=command.images,
     )

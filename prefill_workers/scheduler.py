@@ -12,7 +12,8 @@ from model_runtime.cache.tables import SequenceKv
 from model_runtime.step.batch import Scoring
 from model_runtime.step.loop import Output, Step, Take
 from prefill_workers.held import HeldKv
-from protocol.messages import Handoff, Held, Preempted
+from prefill_workers.images import PromptImages
+from protocol.messages import Failed, Handoff, Held, Preempted
 from tokenization.sequences import ChoiceState, Report, SequenceGroup
 
 _TILE = 256  # matrix products are fastest when a step's tokens are a multiple of this
@@ -71,6 +72,7 @@ class PrefillScheduler:
         self,
         cache: CacheManager,
         held: HeldKv,
+        images: PromptImages,
         decode: LocalDecode,
         report: Report,
         chunk_size: int,
@@ -78,7 +80,7 @@ class PrefillScheduler:
         ends_round: bool,
     ) -> None:
         """With `ends_round`, a step that has a chunk is its round's only one."""
-        self._ends_round = ends_round
+        self._ends_round, self._images = ends_round, images
         self._cache, self._held, self._decode, self._report = cache, held, decode, report
         self._chunk_size, self._max_sequences = chunk_size, max_sequences
         self._waiting: deque[tuple[SequenceGroup, bool]] = deque()
@@ -95,7 +97,10 @@ class PrefillScheduler:
         return min(max(int(4 * self._chunk_size / self._typical_tokens), 4), 4096)
 
     def add(self, seq_group: SequenceGroup, keep: bool) -> None:
-        self._enqueue(seq_group, keep, first=seq_group.urgent)
+        if seq_group.images and (failure := self._images.add(seq_group)):
+            self._report(Failed(seq_group.attempt, failure))
+        else:
+            self._enqueue(seq_group, keep, first=seq_group.urgent)
 
     def abort(self, is_aborted: Callable[[int], bool]) -> None:
         for seq_group, _ in self._waiting:
@@ -106,6 +111,8 @@ class PrefillScheduler:
             self._discard(self._started.pop(attempt))
         if self._unfinished and is_aborted(self._unfinished.seq_group.attempt):
             self._unfinished = None
+        for attempt in list(filter(is_aborted, self._images.prompts)):
+            self._images.forget(attempt)
 
     def evict(self) -> bool:
         """Gives up the youngest held KV, or else a prompt that waits for memory itself, so that
@@ -128,7 +135,11 @@ class PrefillScheduler:
         if budget >= 4 * _TILE:
             budget -= len(step.batch.tokens) % _TILE
         self._admits = None
-        self._cache.expect(seq_group.prompt_ids for seq_group, _ in self._waiting)
+        if self._images.prompts and (failures := self._images.failures()):
+            self.abort({each.attempt for each in failures}.__contains__)
+            for failed in failures:
+                self._report(failed)
+        self._cache.expect(seq_group.keyed_ids for seq_group, _ in self._waiting)
         chunks: list[ChunkInFlight] = []
         while budget and len(chunks) < self._max_sequences:
             prompt = self._unfinished or self._start(step)
@@ -136,12 +147,17 @@ class PrefillScheduler:
                 break
             start = prompt.scheduled
             wanted = min(budget, prompt.sparse_left or len(prompt.tokens) - start)
-            self._cache.grow(prompt.kv, start, start + wanted)
-            size = min(wanted, prompt.kv.room - start)
+            if prompt.seq_group.images:
+                size = self._images.grow(prompt.seq_group, prompt.kv, start, start + wanted) - start
+            else:
+                self._cache.grow(prompt.kv, start, start + wanted)
+                size = min(wanted, prompt.kv.room - start)
             prompt.stalled = not size
             if size:
                 chunks.append(self._schedule(step, prompt, size))
             budget = budget - size if size == wanted else 0
+        if self._images.prompts:
+            self._images.load_ahead(seq_group for seq_group, _ in self._waiting)
         decoding = step.batch.decodes or any(chunk.adopted for chunk in chunks)
         if chunks and (self._ends_round or not decoding):
             step.steps_left = 1
@@ -150,11 +166,11 @@ class PrefillScheduler:
     def _enqueue(self, seq_group: SequenceGroup, keep: bool, first: bool) -> None:
         (self._waiting.appendleft if first else self._waiting.append)((seq_group, keep))
         if not _is_scored(seq_group):
-            self._cache.enqueue(seq_group.prompt_ids)
+            self._cache.enqueue(seq_group.keyed_ids)
 
     def _dequeued(self, seq_group: SequenceGroup) -> None:
         if not _is_scored(seq_group):
-            self._cache.dequeue(seq_group.prompt_ids)
+            self._cache.dequeue(seq_group.keyed_ids)
 
     def _start(self, step: Step) -> Prompt | None:
         """Starts the next prompt, if there is room for all of it."""
@@ -164,7 +180,13 @@ class PrefillScheduler:
         tokens, sparse = seq_group.tokens_so_far(), cache.is_sparse(seq_group.prompt_ids)
         scored = _is_scored(seq_group)
         # A cached token has no logits, and the last one's are always needed.
-        match = cache.match([] if scored else tokens[:-1], sparse, seq_group.final_length)
+        known = [] if scored else tokens[:-1]
+        if not seq_group.images:
+            match = cache.match(known, sparse, seq_group.final_length)
+        elif (ready := self._images.match(seq_group, known, sparse)) is None:
+            return None
+        else:
+            match = ready
         if (needed := cache.prefill_cost(match, len(tokens), self._chunk_size)) > cache.free:
             if seq_group.urgent:
                 self._make_way(needed)
@@ -213,6 +235,10 @@ class PrefillScheduler:
         if prompt.sparse_left:
             batch.sparse_chunks.append(len(batch.chunk_sizes))
         batch.chunk_sizes.append(size)
+        if seq_group.images:
+            self._images.add_chunk(step, seq_group, start, end)
+            if end == len(prompt.tokens):
+                self._images.forget(seq_group.attempt)
         prompt.scheduled = end
         self.computed_tokens += size
 

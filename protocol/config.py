@@ -83,6 +83,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     sparse_min_tokens: Annotated[
         int, Meta(ge=0), _about("Only prompts longer than this use the sparse patterns.")
     ] = 32768
+    images: Annotated[
+        bool, _about("Keep memory for the vision tower, if the model has one, and take images.")
+    ] = True
 
     # The pools
     prefill: Annotated[Count | None, _about("Groups in the prefill pool.")] = None
@@ -133,6 +136,14 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     advertise_host: Annotated[
         str | None, _about("Where other groups reach this worker's KV cache.")
     ] = None
+
+    # Images
+    media_root: Annotated[
+        str | None, _about("The folder in which rows may name images by their paths.")
+    ] = None
+    media_host: Annotated[
+        tuple[str, ...], _about("A HOST or HOST:PORT from which rows' images may be fetched.")
+    ] = ()
 
     # Limits
     max_job_bytes: Annotated[Count, _about("The largest input, unpacked.")] = 64 << 30

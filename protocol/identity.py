@@ -44,6 +44,7 @@ COMPARED_BY: dict[str, Check] = {
     "plugin": EVERYONE,  # by name; `run` also compares the module's source
     "sparse_patterns": EVERYONE,  # by the file's patterns; `up` only sees whether there is one
     "sparse_min_tokens": EVERYONE,  # while there are patterns
+    "images": Check.FINISHED_RUN | Check.RUN,  # without it, rows with images fail
     "prefill": Check.FINISHED_RUN,
     "decode": Check.FINISHED_RUN,
     "prefill_tp": Check.FINISHED_RUN,
@@ -68,6 +69,9 @@ COMPARED_BY: dict[str, Check] = {
     "redis_url": NOBODY,
     "coordinator_url": Check.FINISHED_RUN,
     "advertise_host": Check.FINISHED_RUN,
+    # A job keeps the images that these lead to, and they are compared by their digests.
+    "media_root": NOBODY,
+    "media_host": NOBODY,
     "max_job_bytes": Check.FINISHED_RUN,
     "startup_timeout": Check.FINISHED_RUN,
     "heartbeat_timeout": Check.FINISHED_RUN,

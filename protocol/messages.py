@@ -100,6 +100,7 @@ class Prefill(Message, frozen=True):
     urgent: bool = False  # ahead of the queue
     resume: Generation | None = None  # tokens so far; only with a single choice
     backlog: int = 0  # the job's unanswered rows, for each group that decodes
+    images: dict[bytes, bytes] | None = None  # the files of the prompt's images, by digest
 
 
 class Decode(Message, frozen=True):

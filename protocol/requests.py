@@ -11,9 +11,19 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 NO_TOKEN = -1  # what the sampler draws from logits that hold NaN or +infinity
 
 
+class Image(msgspec.Struct, frozen=True, array_like=True):
+    """Stands for an image file, whose bytes travel beside the request, and only to prefill."""
+
+    digest: bytes  # SHA-256 of the file
+    width: int  # once it is upright
+    height: int
+    size: int = 0  # of the file
+
+
 class Text(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     text: str
     add_special_tokens: bool = True
+    images: tuple[Image, ...] = ()  # one for each of the model's placeholders in the text
 
 
 class Tokens(msgspec.Struct, frozen=True, tag=True):
@@ -21,7 +31,11 @@ class Tokens(msgspec.Struct, frozen=True, tag=True):
 
 
 class Chat(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
-    """Input to the chat template. Each message's `content` is a string or None."""
+    """Input to the chat template. Each message's `content` is a string or None.
+
+    Only in a message with images is it a list, of `{"type": "text", "text": ...}` and
+    `{"type": "image"}`.
+    """
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
@@ -31,9 +45,14 @@ class Chat(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     template_kwargs: dict[str, Any] | None = None
     # What follows the messages: the opening of an answer, nothing, or not even the last one's end.
     ending: Literal["new", "closed", "continued"] = "new"
+    images: tuple[Image, ...] = ()  # one for each such part
 
 
 Prompt = Text | Tokens | Chat
+
+
+def images_of(prompt: Prompt) -> tuple[Image, ...]:
+    return prompt.images if isinstance(prompt, (Text, Chat)) else ()
 
 
 class Constraint(msgspec.Struct, frozen=True):

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -81,6 +82,8 @@ class ChatTemplate:
         messages = [_template_message(message) for message in chat.messages]
         if chat.ending == "continued":
             messages[-1]["content"] += _MARK
+        if self._needs_parts:
+            messages = list(map(_with_parts, messages))
         variables = {
             **self._tokens,
             "documents": None,
@@ -100,8 +103,28 @@ class ChatTemplate:
             ) from error
         return _cut_at_mark(text) if chat.ending == "continued" else text
 
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates for images take a message's content only as a list, and drop a string."""
+
+        def prints(message: dict[str, Any]) -> bool:
+            with suppress(Exception):
+                template = self._environment.get_template("default")
+                return _MARK.rstrip() in template.render(self._tokens, messages=[message])
+            return False
+
+        message = {"role": "user", "content": _MARK}
+        has_images = "image" in self.source(with_tools=False)
+        return has_images and not prints(message) and prints(_with_parts(message))
+
     def _name(self, with_tools: bool) -> str:
         return "tool_use" if with_tools and "tool_use" in self._sources else "default"
+
+
+def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(content := message["content"], str):
+        return message | {"content": [{"type": "text", "text": content}]}
+    return message
 
 
 def _cut_at_mark(text: str) -> str:

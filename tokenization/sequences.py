@@ -12,6 +12,7 @@ from protocol.requests import NO_TOKEN, Generation, Request, Score
 from tokenization.answer_size import answer_room, too_large
 from tokenization.answers import build_choice
 from tokenization.grammars import Matcher
+from tokenization.images.spans import ImageSpans
 from tokenization.stop_rules import StopRules
 from tokenization.tokenizer import Tokenizer
 
@@ -39,6 +40,13 @@ class SequenceGroup:
     prompt_scores: list[Score] | None = None
     distinct_ids: list[int] | None = None  # of the prompt, once a choice has asked
     truncated: bool = False  # known only where the prompt was tokenised
+    images: ImageSpans | None = None
+    image_files: dict[bytes, bytes] | None = None  # by digest, until prefill is done with them
+
+    @property
+    def keyed_ids(self) -> list[int]:
+        """The prompt as the prefix cache knows it."""
+        return self.images.keyed_ids if self.images else self.prompt_ids
 
     @property
     def final_length(self) -> int:
@@ -48,8 +56,8 @@ class SequenceGroup:
         return self.max_tokens >= answer_room(self.request, len(self.prompt_ids))
 
     def tokens_so_far(self) -> list[int]:
-        """The prompt, and the tokens of the next choice to start."""
-        return self.prompt_ids + next(iter(self.choices.values())).tokens
+        """The keyed prompt, and the tokens of the next choice to start."""
+        return self.keyed_ids + next(iter(self.choices.values())).tokens
 
 
 class ChoiceState:

@@ -1,14 +1,18 @@
 """A model's tokenizer and chat template. It gives the same ids as `AutoTokenizer`."""
 
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from model_specs.files import ModelFiles, Repository, first_with, read_json, tokenizer_folder
 from model_specs.lora import model_config
+from model_specs.vision import no_images, read_vision
+from model_specs.vision.base import Vision
 from protocol.errors import RowError
 from protocol.requests import Chat, Prompt, Text, Tokens
 from tokenization.chat_template import ChatTemplate
+from tokenization.images.placeholders import expand
 from tokenization.pipeline import load_pipeline
 from tokenization.replies import named_format, template_format
 from tokenization.replies.plain import Plain
@@ -29,7 +33,7 @@ class Tokenizer:
         folders, base_config = files.folders, model_config(files)
         settings = _first_json(folders, "tokenizer_config.json")
         pipeline = load_pipeline(tokenizer_folder(folders), settings, base_config)
-        self._backend = pipeline.backend
+        self._files, self._backend = files, pipeline.backend
         self._template = ChatTemplate(folders, pipeline.named_tokens)
         self._named_tokens = pipeline.named_tokens
         self._declared_class = settings.get("tokenizer_class")
@@ -90,6 +94,13 @@ class Tokenizer:
         """The prompt as the text that the model reads."""
         if isinstance(prompt, Tokens):
             return self.decode(prompt.ids)
+        if not prompt.images:
+            return self.render_text(prompt, submitted_at)
+        vision = self.vision  # a text model's template could fail with a worse message
+        return expand(vision, self.render_text(prompt, submitted_at), prompt.images, self._spell)
+
+    def render_text(self, prompt: Text | Chat, submitted_at: int) -> str:
+        """The same, with only a placeholder for each image."""
         if isinstance(prompt, Text):
             text = prompt.text
         else:
@@ -97,6 +108,16 @@ class Tokenizer:
             text = self._template.render(self._template_format.adapt(prompt, source), submitted_at)
         _check_unicode(text, prompt_field(prompt))
         return text
+
+    @cached_property
+    def vision(self) -> Vision:
+        """Raises RowError for a model that takes no images."""
+        return read_vision(self._files)
+
+    def _spell(self, token: int) -> str:
+        if not (text := self._backend.id_to_token(token)):
+            raise no_images(f"the tokenizer lacks the token {token}, which config.json names")
+        return str(text)
 
     def encode_prompt(self, prompt: Prompt, submitted_at: int) -> list[int]:
         if isinstance(prompt, Tokens):

@@ -1,6 +1,8 @@
 """Cuts a prompt for `truncate_prompt_tokens`. Of a huge text, little more is encoded than stays."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,6 +12,8 @@ from tokenization.tokenizer import Tokenizer
 
 _MOST_ANSWER_ROOM = 1024
 _MARGIN = 64  # tokens: slicing a text changes only those close to the slice's edge
+
+Place = tuple[int, int | None]  # of a text: its message, and its part if that has images
 
 
 def prompt_limit(sampling: Sampling, max_len: int) -> int | None:
@@ -28,6 +32,9 @@ def truncate(tokenizer: Tokenizer, request: Request, limit: int) -> list[int]:
         return _cut_chat(tokenizer, prompt, request.submitted_at, limit)
     if isinstance(prompt, Tokens):
         return prompt.ids[-limit:]
+    if prompt.images:
+        message = f"the prompt cannot be cut to {limit} tokens, since it is a text with images"
+        raise RowError("context_length_exceeded", message, "truncate_prompt_tokens")
     ids = _encode_edge(tokenizer, prompt, limit, end=True)
     if prompt.add_special_tokens and limit > 1 and ids[:1] == tokenizer.encode("")[:1]:
         return ids[:1] + ids[1 - limit :]  # BOS stays
@@ -56,29 +63,45 @@ def _cut_chat(tokenizer: Tokenizer, chat: Chat, submitted_at: int, limit: int) -
     """Cuts the longest message, or if that cannot be enough, all long ones to the same length."""
     # The answer goes on from the end of a continued message, so that end must stay.
     messages = chat.messages[:-1] if chat.ending == "continued" else chat.messages
-    texts = {at: message["content"] for at, message in enumerate(messages) if message["content"]}
+    texts = {place: text for place, text in _texts(messages) if text}
     longest = sorted(texts.items(), key=lambda item: len(item[1]))[-1:]
     for cuttable in (dict(longest), texts):
         if ids := _cut_messages(tokenizer, chat, submitted_at, cuttable, limit):
             return ids
     raise RowError(
         "context_length_exceeded",
-        f"the chat cannot be cut to {limit} tokens: its template, with any tools and continued "
-        "message, leaves no room for the messages",
+        f"the chat cannot be cut to {limit} tokens: its template, with any images, tools and "
+        "continued message, leaves no room for the messages",
         "truncate_prompt_tokens",
     )
 
 
+def _texts(messages: list[dict[str, Any]]) -> Iterator[tuple[Place, str | None]]:
+    for at, message in enumerate(messages):
+        if isinstance(content := message["content"], list):
+            yield from (((at, n), part.get("text")) for n, part in enumerate(content))
+        else:
+            yield (at, None), content
+
+
+def _with_texts(messages: list[dict[str, Any]], texts: dict[Place, str]) -> list[dict[str, Any]]:
+    messages = messages.copy()
+    for (at, part), text in texts.items():
+        content: Any = text
+        if part is not None:
+            content = messages[at]["content"].copy()
+            content[part] = {"type": "text", "text": text}
+        messages[at] = messages[at] | {"content": content}
+    return messages
+
+
 def _cut_messages(
-    tokenizer: Tokenizer, chat: Chat, submitted_at: int, texts: dict[int, str], limit: int
+    tokenizer: Tokenizer, chat: Chat, submitted_at: int, texts: dict[Place, str], limit: int
 ) -> list[int] | None:
     """`texts` are the messages that may be cut, by place. None if that cannot be enough."""
 
-    def encode(contents: dict[int, str]) -> list[int]:
-        messages = [
-            message | {"content": contents[at]} if at in contents else message
-            for at, message in enumerate(chat.messages)
-        ]
+    def encode(contents: dict[Place, str]) -> list[int]:
+        messages = _with_texts(chat.messages, contents)
         text = tokenizer.render(replace(chat, messages=messages), submitted_at)
         return _encode_edge(tokenizer, Text(text, False), limit, end=False)
 

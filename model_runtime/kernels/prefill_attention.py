@@ -131,6 +131,7 @@ def _prefill(
     flat_starts_ptr: tl.tensor,
     out_ptr: tl.tensor,
     sinks_ptr: tl.tensor,  # [H]; None without sinks
+    reach_ptr: tl.tensor,  # [T]; None if no token sees a later one
     q_stride: int,
     sequences: int,
     scale: float,
@@ -177,6 +178,9 @@ def _prefill(
         edge = window_start(before + offset, WINDOW, min(STEP, PAGE) if flat is None else STEP)
         diagonal, first = tl.maximum(diagonal, edge), last - WINDOW + 1
         inner = tl.minimum(tl.cdiv(tl.maximum(end - WINDOW, 0), STEP) * STEP, diagonal)
+    if reach_ptr is not None:
+        last = tl.load(reach_ptr + query_start + tl.minimum(token, end - before - 1))
+        end = tl.max(last) + 1
     running = begin(ROWS, VALUES)
     if flat is None:
         k, v, table = k_ptr + group * PAGE * D, v_ptr + group * PAGE * D, blocks_ptr + start
@@ -226,6 +230,7 @@ def prefill_attention(
     flat: Flat | None = None,
     window: int | None = None,
     sinks: Tensor | None = None,
+    reach: Tensor | None = None,
 ) -> None:
     tokens, heads, size = q.shape
     groups, page = cache.shape[2:4]
@@ -263,6 +268,7 @@ def prefill_attention(
         flat and flat.starts,
         out,
         sinks,
+        reach,
         q_stride=q.stride(0),
         sequences=sequences,
         scale=log2_scale(size),

@@ -105,7 +105,7 @@ class Attention(PagedAttention):
             qkv = qkv.view(len(qkv), -1, size)  # [T, H + 2G, D]
             return self.kernels.rope_and_store(
                 qkv,
-                self._cos_sin,
+                self._cos_sin if inputs.cos_sin is None else inputs.cos_sin,
                 positions,
                 slots,
                 own,

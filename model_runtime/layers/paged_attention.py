@@ -60,8 +60,9 @@ class PagedAttention(Weighted):
             self._attend_apart(q, cache, inputs, kv, out)
         else:
             pages, starts = kv.pages.part(slice(inputs.decodes, None)), inputs.query_starts
+            reach = inputs.images.reach if inputs.images and self.spec.sees_whole_images else None
             self.kernels.prefill_attention(
-                q, cache, pages, starts, out, kv.flat, self.spec.window, self.sinks
+                q, cache, pages, starts, out, kv.flat, self.spec.window, self.sinks, reach
             )
 
     def _attend_apart(

@@ -6,6 +6,7 @@ Hidden states are whole on every rank: attention and the MLP each end by summing
 from dataclasses import replace
 from functools import cache
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -40,10 +41,12 @@ class Model(Weighted):
         self.spec, self.tp, self.vocabulary, self._share = spec, tp, share.words, share
         self._kernels = build.kernels
         self._fused, self._embedding_factor = build.fused, spec.multipliers.embedding
+        self._tables: list[Tensor] = []  # a model with M-RoPE has only one
 
         @cache  # layers with the same RoPE share a table
         def cos_sin(rope: Rope, head_size: int) -> Tensor:
-            return rope_table(rope, head_size, spec.context).to(tp.device)
+            self._tables.append(rope_table(rope, head_size, spec.context).to(tp.device))
+            return self._tables[-1]
 
         def layer(index: int) -> nn.Module:
             mixer = spec.layer_specs[index].mixer
@@ -78,6 +81,11 @@ class Model(Weighted):
     def forward(self, tokens: Tensor, inputs: Inputs, pools: list[Tensor]) -> Tensor:
         """Hidden states of each sequence's last token, [S, hidden], or else of every token."""
         x, residual = self.embed(tokens), None
+        deepstack: list[Tensor] = []
+        if (images := inputs.images) is not None:
+            x[images.rows], *deepstack = images.features.unbind(1)
+            if images.mrope is not None:
+                inputs = self._with_mrope(inputs, images.mrope)
         if self.layer_embeddings is not None:
             inputs = replace(inputs, layer_embeddings=self.layer_embeddings(tokens, x))
         narrows = len(tokens) > inputs.decodes and not inputs.every_token
@@ -88,6 +96,8 @@ class Model(Weighted):
             x, residual = layer(x, residual, inputs, pools[group][place], last_only)
             if last_only and index + 1 < len(self.layers):
                 inputs = inputs.of_last_tokens()
+            elif images and index < len(deepstack) and not last_only:  # a last token is text
+                x.index_add_(0, images.rows, deepstack[index])
         hidden: Tensor = self.norm(x, residual)[0]
         return hidden
 
@@ -105,6 +115,12 @@ class Model(Weighted):
 
     def attentions(self) -> list[Attention]:
         return [module for module in self.layers.modules() if isinstance(module, Attention)]
+
+    def _with_mrope(self, inputs: Inputs, positions: Tensor) -> Inputs:
+        """RoPE gets a table of the step's own, with a row for each token."""
+        table = self._tables[0].gather(0, positions)
+        rows = torch.arange(len(table), dtype=torch.int32, device=table.device)
+        return replace(inputs, positions=rows, cos_sin=table)
 
     @property
     def _head(self) -> Tensor:

@@ -21,6 +21,13 @@ class Segment(msgspec.Struct, array_like=True):
     target: bytes
 
 
+class ImageRun(msgspec.Struct, array_like=True):
+    """Neighbouring tokens of a chunk that belong to one image."""
+
+    first_token: int
+    size: int
+
+
 class Batch(msgspec.Struct, array_like=True):
     """Sequences that decode one token come first, and then the prefill chunks."""
 
@@ -43,6 +50,12 @@ class Batch(msgspec.Struct, array_like=True):
     # With recurrent layers: all the chunks' tokens, and the state to copy ahead of the step.
     segments: list[Segment] = []
     slot_copies: dict[int, int] = {}  # target: source
+    image_runs: list[ImageRun] = []
+    # With M-RoPE, an image takes fewer positions than tokens. So a sequence may have a shift, by
+    # its number, from its tokens' places to their positions. A chunk with image tokens has instead,
+    # by its first token, the three positions of each of its tokens: [3, size] in int32.
+    shifts: dict[int, int] = {}
+    mrope_chunks: dict[int, bytes] = {}
 
     @property
     def decodes(self) -> int:

@@ -58,10 +58,20 @@ class KvInputs(NamedTuple):
     copies: Tensor  # [4, N]: target block, target token, source block, source token
 
 
+class ImageInputs(NamedTuple):
+    """Of a step that has images' tokens in it."""
+
+    rows: Tensor  # [N]: those tokens
+    features: Tensor  # [N, 1 + DeepStack's layers, hidden]
+    # The last position that each token of the chunks sees, in a layer that sees whole images.
+    reach: Tensor
+    mrope: Tensor | None  # [T, R]: the position by which each column of RoPE's table goes
+
+
 @dataclass(frozen=True)
 class Inputs:
     tokens: Tensor  # [T], like positions
-    positions: Tensor
+    positions: Tensor  # for RoPE
     kv: list[KvInputs]  # for each group of layers
     decodes: int
     query_starts: Tensor  # [chunks + 1], counted from the first chunk's first token
@@ -70,6 +80,8 @@ class Inputs:
     every_token: bool  # hidden states are wanted for all tokens, not only each sequence's last
     state: StateInputs | None = None
     layer_embeddings: Tensor | None = None  # [T, layers, size]: set by a model that has them
+    images: ImageInputs | None = None
+    cos_sin: Tensor | None = None  # set by a model whose `positions` are rows of this table
     # Set while a piecewise graph is captured: it is given a layer's attention, in place of a call.
     graph_break: Callable[[Callable[..., None], Sequence[Tensor], Tensor, Tensor], None] | None = (
         None
@@ -164,6 +176,12 @@ def table_sizes(batch: Batch, pools: Sequence[KvPool]) -> Ints:
     return (ints - slots) // (len(pools) - bool(slots))
 
 
+def position_shifts(batch: Batch, sequences: int) -> Ints:
+    shifts = np.zeros(sequences, np.int32)
+    shifts[list(batch.shifts)] = list(batch.shifts.values())
+    return shifts
+
+
 class PackedBatch:
     """The arrays of a batch, end to end. Padding adds decode rows that read and write nothing."""
 
@@ -212,6 +230,9 @@ class PackedBatch:
         hides_launches = not graph_tokens < len(tokens) < _OVERLAP_TOKENS
         worth_it = hides_launches and self.groups[0].own_reads >= _OVERLAP_READS
         self._overlaps = bool(worth_it and len(flat[0]) and not batch.sparse_chunks)
+
+        if batch.shifts:
+            positions = positions + position_shifts(batch, len(counts))[owners]
 
         # What a graph reads comes first, and lies where it does for any batch of as many rows.
         # Parts start at multiples of 16 bytes, or Triton would compile variants.

@@ -21,6 +21,7 @@ from model_runtime.sampling.draws import Draw
 from model_runtime.sampling.sampler import Sampler
 from model_runtime.step.batch import Batch
 from model_runtime.step.runner import Forward, Runner
+from model_runtime.vision.encoder import ImagePart
 from protocol.requests import Score
 
 
@@ -41,6 +42,7 @@ class Step:
     batch: Batch = field(default_factory=Batch)
     draws: list[Draw] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)  # for each draw, its sequence in the batch
+    images: list[ImagePart] = field(default_factory=list)  # for each of the batch's image runs
 
 
 class Stage(Protocol):
@@ -75,7 +77,7 @@ class StepLoop:
         self.busy = bool(takes) or self._finish is not None
         if takes:
             self._announce(step.batch)
-            forward = self._runner.forward(step.batch)
+            forward = self._runner.forward(step.batch, step.images)
         self._cache.step_queued()
         if self._finish:
             self._finish()

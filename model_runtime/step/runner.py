@@ -1,6 +1,7 @@
 """One rank's model and KV pool: takes a batch, gives logits."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -22,9 +23,19 @@ from model_runtime.step.batch import Batch, Scoring, Segment
 from model_runtime.step.capture import NotCapturable, capture, capture_warily
 from model_runtime.step.expert_use import ExpertUse
 from model_runtime.step.graphs import DecodeGraphs
-from model_runtime.step.inputs import WORTH_FLAT, Inputs, Launch, PackedBatch, table_sizes, upload
+from model_runtime.step.inputs import (
+    WORTH_FLAT,
+    Inputs,
+    Launch,
+    PackedBatch,
+    position_shifts,
+    table_sizes,
+    upload,
+)
 from model_runtime.step.piecewise import PiecewiseGraphs
 from model_runtime.tensor_parallel import TensorParallel
+from model_runtime.vision.encoder import ImagePart
+from model_runtime.vision.steps import ImageSteps
 from model_runtime.weights.load import load_model
 from model_specs.cache_layout import layer_groups, state_group
 from model_specs.load import load_spec
@@ -41,7 +52,9 @@ from model_specs.step_sizes import (
     scratch_bytes,
     step_sizes,
 )
+from model_specs.vision import load_vision, no_images
 from protocol.config import Config, Placement
+from protocol.errors import Failure, RowError
 
 if TYPE_CHECKING:
     from model_runtime.models.fallback.model import FallbackModel
@@ -62,6 +75,7 @@ class Runner:
     model: "Model | FallbackModel"
     pools: list[KvPool]  # for each group of layers, and then the state's
     pages: int  # of the memory that they share
+    images: ImageSteps | Failure  # or else what becomes of a row with an image
     _launch: Launch
     _expert_use: ExpertUse
 
@@ -101,6 +115,7 @@ class Runner:
         self._drawn = torch.zeros(rows, dtype=torch.int32, device=tp.device)  # by sequence
         self._batch = Batch()  # the last that was not an advance
         self._limits: Tensor | None = None  # how far its sequences may advance
+        self._shifts: Tensor | None = None  # their positions from their places, once they have
         self._graphs: DecodeGraphs | None = None
         self._pieces: PiecewiseGraphs | None = None
         self._on_hopper = self.kernels is not REFERENCE and torch.cuda.get_device_capability() == (
@@ -120,6 +135,9 @@ class Runner:
             self._flat_room = self._most_tokens * widest // values
         steps = self._step_bytes()
         reserve = steps + activation_bytes(spec, self._graph_tokens, tp.size, self.dtype.itemsize)
+        self.images = self._image_steps()
+        if isinstance(self.images, ImageSteps):
+            reserve += self.images.encoder.reserve(self.sizes.prefill_chunk, steps)
         # The decode graphs keep scratch memory of their own.
         reserve += scratch_bytes(spec, self.sizes.max_sequences, tp.size, self.dtype.itemsize)
         self.pages = tp.least(pool_pages(config, self.placement, tp.device, self._shapes, reserve))
@@ -143,15 +161,18 @@ class Runner:
             self.sizes.max_sequences,
         )
 
-    def forward(self, batch: Batch) -> Forward:
-        """Queues the step on the device, and returns without waiting for it."""
+    def forward(self, batch: Batch, images: Sequence[ImagePart] = ()) -> Forward:
+        """Queues the step on the device, and returns without waiting for it.
+
+        Only rank 0 has `images`.
+        """
         if batch.advance:
             self._advance()
         else:
             self._batch, self._limits = batch, None
             if batch.slot_copies:
                 self._copy_state(batch.slot_copies)
-            self._launch = self._load(batch)
+            self._launch = self._load(batch, images)
         inputs, hidden = self._launch.inputs, self._launch.run()
         self._expert_use.step_queued(len(self._batch.tokens))
         scores = list(map(partial(self._score, hidden), batch.scorings))
@@ -187,6 +208,17 @@ class Runner:
         )
         return max(layers, logit_bytes(spec, sizes, size, item_size))
 
+    def _image_steps(self) -> ImageSteps | Failure:
+        try:
+            if self.placement.role == "decode":
+                raise no_images("this group only decodes")
+            vision = load_vision(self.config)
+            if any(x.prefill and x.spec.sees_whole_images for x in self.model.attentions()):
+                raise no_images("a plugin's prefill attention cannot look ahead within an image")
+        except RowError as error:
+            return error.failure
+        return ImageSteps(self.config, self.spec, vision, self.tp, self.dtype)
+
     def _capture_graphs(self) -> None:
         if self._graph_tokens:
             self._pieces = PiecewiseGraphs(self._hidden, self.pools, self._graph_tokens)
@@ -204,12 +236,15 @@ class Runner:
                     "decoding without CUDA graphs, as %s cannot be captured: %s", code, error
                 )
 
-    def _load(self, batch: Batch) -> Launch:
+    def _load(self, batch: Batch, images: Sequence[ImagePart]) -> Launch:
         """The quickest way to run the batch: one graph, a graph for each layer, or none."""
         if self._graphs and (launch := self._graphs.load(batch)):
             return launch
         inputs = self._inputs(batch)
-        if self._pieces and (launch := self._pieces.load(inputs)):
+        if batch.image_runs:
+            assert isinstance(self.images, ImageSteps)
+            inputs = replace(inputs, images=self.images.inputs(batch, images, inputs.positions))
+        elif self._pieces and (launch := self._pieces.load(inputs)):
             return launch
         return Launch(inputs, partial(self._hidden, inputs))
 
@@ -227,7 +262,12 @@ class Runner:
         if self._limits is None:
             room = table_sizes(self._batch, self.pools).astype(np.int32) * size
             self._limits = upload(room.clip(max=self.spec.context), self.tp.device)
+            self._shifts = None
+            if self._batch.shifts:
+                self._shifts = upload(position_shifts(self._batch, len(room)), self.tp.device)
         self._launch.inputs.advance(self._limits, size)
+        if self._shifts is not None:
+            self._launch.inputs.positions[: len(self._shifts)] += self._shifts
 
     def _copy_state(self, copies: dict[int, int]) -> None:
         pool = self.pools[-1]

@@ -62,10 +62,10 @@ class Adapter:
         weight *= wanted.view_as(lengths) / lengths
         return Stored(shard.pad(shard.cut(weight)))
 
-    def check_all_read(self) -> None:
-        if self._unread:
+    def check_all_read(self, prefixes: tuple[str, ...] = ("",)) -> None:
+        if unread := [name for name in self._unread if name.startswith(prefixes)]:
             raise UsageError(
-                f"the adapter {self._name} holds {some_of(self._unread)}, which cannot be merged "
+                f"the adapter {self._name} holds {some_of(unread)}, which cannot be merged "
                 "into this model; was it trained on another base?"
             )
 

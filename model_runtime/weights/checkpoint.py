@@ -15,7 +15,7 @@ from model_runtime.weights.tensor_files import TensorFiles
 from model_specs.files import ModelFiles
 from model_specs.multimodal import text_name
 from model_specs.quantization import BLOCK
-from model_specs.spec import ModelSpec
+from model_specs.spec import ExpertsSpec, FusedExperts, ModelSpec
 from protocol.errors import UsageError
 
 _COMPARED_ROWS = 4096
@@ -37,6 +37,7 @@ class Checkpoint:
         self._model, self._files = files.base.name, TensorFiles(files.weights(), device)
         self._per_block = spec.weight_format == "block-fp8"  # by the checkpoint's own scales
         self._four_bit = spec.four_bit
+        self._maybe_transposed = tuple(_maybe_transposed(spec))
         # A model that was saved without its head has no prefix to its names.
         self._stored = {
             re.sub(r"^(?=(embed_tokens|layers|norm|rotary_emb)\.)", "model.", text_name(name)): name
@@ -57,6 +58,8 @@ class Checkpoint:
         if (spec := self._four_bit) and self._is_in_four_bits(shard.name):
             self._unread.discard(f"{shard.name}_shape")
             return READERS[spec.layout].read(self, shard, spec).stored(shard)
+        if shard.name.endswith(self._maybe_transposed):
+            shard = shard._replace(transposed=self.describe(shard.name)[1] != shard.shape)
         name, shape, dim, part, *_ = shard.as_stored
         values = shard.upright(self.tensor(name, (), shape, dim, part))
         if values.dtype in _PLAIN:
@@ -183,6 +186,12 @@ class Checkpoint:
             raise UsageError(f"the weights of {self._model} lack {name}{others}")
         self._unread.discard(name)
         return self._stored[name]
+
+
+def _maybe_transposed(spec: ModelSpec) -> set[str]:
+    mixtures = (layer.mlp for layer in spec.layer_specs if isinstance(layer.mlp, ExpertsSpec))
+    fused = (x for mlp in mixtures for x in mlp.expert_names if isinstance(x, FusedExperts))
+    return {name for x in fused if x.maybe_transposed for name in (x.gate_up, x.down)}
 
 
 def _layer_of(name: str) -> int:

@@ -6,6 +6,7 @@ from model_specs.families.gemma4 import Gemma4, Gemma4Unified
 from model_specs.families.gpt_oss import GptOss
 from model_specs.families.granite import Granite
 from model_specs.families.granite_moe import GraniteMoe
+from model_specs.families.idefics3 import Idefics3
 from model_specs.families.llama import Llama
 from model_specs.families.mistral import Mistral
 from model_specs.families.mixtral import Mixtral
@@ -15,6 +16,7 @@ from model_specs.families.qwen3_5 import Qwen3_5
 from model_specs.families.qwen3_5_moe import Qwen3_5Moe
 from model_specs.families.qwen3_moe import Qwen3Moe
 from model_specs.families.qwen3_next import Qwen3Next
+from model_specs.families.qwen3_vl import Qwen3VL, Qwen3VLMoe
 
 FAMILIES: dict[str, type[Family]] = {
     "gemma3": Gemma3,
@@ -26,6 +28,7 @@ FAMILIES: dict[str, type[Family]] = {
     "gpt_oss": GptOss,
     "granite": Granite,
     "granitemoe": GraniteMoe,
+    "idefics3": Idefics3,
     "llama": Llama,
     "ministral": Mistral,
     "mistral": Mistral,
@@ -38,4 +41,7 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_5_moe_text": Qwen3_5Moe,
     "qwen3_moe": Qwen3Moe,
     "qwen3_next": Qwen3Next,
+    "qwen3_vl": Qwen3VL,
+    "qwen3_vl_moe": Qwen3VLMoe,
+    "smolvlm": Idefics3,
 }

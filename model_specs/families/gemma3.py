@@ -70,6 +70,7 @@ class Gemma3(Gemma, frozen=True, kw_only=True):
             qkv_bias=self.attention_bias,
             output_bias=self.attention_bias,
             qk_norm=True,
+            sees_whole_images=True,
         )
         mlp = DenseSpec(size=self.intermediate_size, activation=GELU_TANH)
         return LayerSpec(attention, mlp, SandwichSpec())

@@ -4,7 +4,7 @@ The mixture has a dense MLP beside its experts. E2B and E4B have an embedding fo
 their later layers attend to the KV of earlier ones.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -112,6 +112,7 @@ class Gemma4(Gemma, frozen=True, kw_only=True):
             v_norm=True,
             v_from_k=self.attention_k_eq_v and not slides,
             kv_layer=self._kv_layer(index),
+            sees_whole_images=slides and self.use_bidirectional_attention == "vision",
         )
 
     def _heads(self, index: int) -> _Heads:
@@ -155,6 +156,7 @@ class Gemma4Unified(Gemma4, frozen=True, kw_only=True):
     max_position_embeddings: Size = 262144
     sliding_window: Size = 1024
     hidden_size_per_layer_input: _Amount = 0
+    use_bidirectional_attention: bool | Literal["all", "vision"] = "vision"
 
     def unused_tensors(self) -> tuple[str, ...]:
         return *super().unused_tensors(), "vision_embedder.*", "model.vision_embedder.*"

@@ -15,10 +15,12 @@ _FIRST_SETTINGS = {
     "prefill": "Groups and devices",
     "kv_cache_tokens": "Each worker",
     "launcher": "Where the services are",
+    "media_root": "Where images may come from",
     "max_job_bytes": "Limits",
 }
 _OF_TABLES = (
     "id_column",
+    "image_columns",
     "delimiter",
     "encoding",
     "literal_quotes",

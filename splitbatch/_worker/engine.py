@@ -14,6 +14,7 @@ from model_runtime.step.loop import StepLoop
 from model_runtime.step.runner import Runner
 from model_specs.step_sizes import COPIED_ROWS
 from prefill_workers.held import HeldKv
+from prefill_workers.images import PromptImages
 from prefill_workers.scheduler import PrefillScheduler
 from protocol.messages import Decode, Load, Prefill, PullFailed
 from splitbatch._worker.group import Group
@@ -29,7 +30,14 @@ class Assignment(NamedTuple):
 class Engine:
     """Every worker has both stages; its role decides which of them gets work."""
 
-    def __init__(self, group: Group, grammars: Grammars, report: Report) -> None:
+    def __init__(
+        self,
+        group: Group,
+        grammars: Grammars,
+        report: Report,
+        wake: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Another thread calls `wake` when an idle step loop may have work again."""
         runner = group.leader.runner
         self._source, self._report = group.source, report
         config = runner.config
@@ -48,6 +56,7 @@ class Engine:
         self._prefill = PrefillScheduler(
             cache,
             self._held,
+            PromptImages(runner.images, runner.spec, cache, runner.sizes.prefill_chunk, wake),
             self._decode,
             report,
             chunk_size=runner.sizes.prefill_chunk,

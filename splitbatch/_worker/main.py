@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from queue import Empty, Queue, SimpleQueue
 from typing import NoReturn
 
@@ -35,7 +36,7 @@ log = logging.getLogger(__name__)
 
 _ENCODED_AT_ONCE = 64  # prompts: enough for all cores, without keeping the first ones waiting
 
-Incoming = Assignment | Pulled | m.Command | m.Failed | m.Applied
+Incoming = Assignment | Pulled | m.Command | m.Failed | m.Applied | None  # None only wakes
 # A Reset passes through all the queues, behind everything that it voids.
 Outgoing = m.Event | ChoiceState | m.Reset
 
@@ -60,7 +61,9 @@ class Worker:
         self._spec = group.leader.runner.spec
         self._tokenizer = group.leader.context.tokenizer
         self._grammars = Grammars(self._tokenizer, self._spec.vocab_size)
-        self._engine = engine = Engine(group, self._grammars, self._reports.append)
+        self._engine = engine = Engine(
+            group, self._grammars, self._reports.append, partial(self._inbox.put, None)
+        )
         hello = m.Hello(
             group=placement.group,
             role=placement.role,

@@ -32,8 +32,12 @@ def apart(cache):
     return spread.movedim(0, 1).copy_(cache)
 
 
-def plain_attention(q, cache, pages, counts, window, sinks):
-    """By the definition. Afterwards, the blocks that no query sees are poisoned."""
+def plain_attention(q, cache, pages, counts, window, sinks, ahead=None):
+    """By the definition. Afterwards, the blocks that no query sees are poisoned.
+
+    `ahead` has, for each sequence, how many later tokens each query sees.
+    """
+    ahead = iter(ahead or [0] * len(counts))
     results, page, cache32 = [], cache.shape[3], cache.float()
     rows = zip(q.float().split(counts), pages.lengths.tolist(), pages.starts.tolist(), strict=True)
     for queries, length, start in rows:
@@ -42,7 +46,7 @@ def plain_attention(q, cache, pages, counts, window, sinks):
         k, v = kv.repeat_interleave(q.shape[1] // kv.shape[1], 1)
         keys = torch.arange(length, device=q.device)
         distance = keys[length - len(queries) :, None] - keys
-        visible = (distance >= 0) & (distance < (window or length))
+        visible = (distance >= -next(ahead)) & (distance < (window or length))
         scores = (queries.transpose(0, 1) @ k.mT / q.shape[2] ** 0.5).where(visible, -torch.inf)
         if sinks is not None:
             scores = torch.cat(
@@ -98,6 +102,38 @@ def test_a_flat_copy_of_blocks_that_lie_apart(make, monkeypatch, size, window):
     got, starts = torch.full_like(q, torch.nan), make.ints([0, *accumulate(sizes)])
     KERNELS.prefill_attention(q, cache, pages, starts, got, flat, window, sinks)
     make.check(got, expected)
+
+
+@pytest.mark.parametrize(
+    ("size", "window", "is_flat"),
+    [
+        (32, 41, False),
+        (64, 41, True),
+        pytest.param(256, None, False, marks=pytest.mark.slow),
+        pytest.param(256, None, True, marks=pytest.mark.slow),
+    ],
+)
+def test_an_images_tokens_see_all_of_it(make, monkeypatch, size, window, is_flat):
+    """One image is longer than a tile and than the window, and one ends its chunk."""
+    monkeypatch.setattr(inputs, "WORTH_FLAT", 0)
+    sizes, lengths, images = [90, 20], [190, 20], [[(3, 80), (82, 90)], []]
+    if make.device == "cuda":
+        sizes, lengths, images = [*sizes, 700], [*lengths, 3701], [*images, [(5, 261), (300, 580)]]
+    ahead = [torch.zeros(count, 1, dtype=torch.int32, device=make.device) for count in sizes]
+    for own, spans in zip(ahead, images, strict=True):
+        for start, end in spans:
+            own[start:end, 0] = torch.arange(end - start).flip(0)
+    places = [x for n, end in zip(sizes, lengths, strict=True) for x in range(end - n, end)]
+    reach = make.ints(places) + torch.cat(ahead)[:, 0]
+    cache, pages = make.paged(lengths, 1, size, 32)
+    q, starts = make.randn(sum(sizes), 3, size), make.ints([0, *accumulate(sizes)])
+    expected, cache = plain_attention(q, cache, pages, sizes, window, None, ahead)
+    flat = Flat(*map(make.ints, inputs.lay_flat(np.array(sizes), np.array(lengths), 1 << 20)))
+    for kernels in (KERNELS, REFERENCE):
+        got = torch.full_like(q, torch.nan)
+        own = flat if is_flat else None
+        kernels.prefill_attention(q, cache, pages, starts, got, own, window, reach=reach)
+        make.check(got, expected)
 
 
 @pytest.mark.parametrize("splits", [1, 2])

@@ -12,6 +12,7 @@ from model_specs.precision import Device, choose_dtype
 from protocol.config import Config
 from protocol.errors import UsageError
 from tests import tiny_models
+from tests.vision_models import VISION_FAMILIES
 
 LEAST = {
     "vocab_size": 100,
@@ -30,6 +31,7 @@ def spec_of(folder, **source):
 
 def test_every_family_has_a_small_model_in_the_tests():
     tested = {settings.get("family", "Llama") for settings in tiny_models.FAMILIES.values()}
+    tested |= {family.name for family in VISION_FAMILIES.values()} - {"SmolVLM"}  # an Idefics3
     assert tested == {family.__name__ for family in FAMILIES.values()}
 
 

@@ -85,13 +85,14 @@ class Rig:
         self.counts = Counter()
         self.backlog = 0
         self.urgent = set()  # attempts
+        self.files = None  # of the requests' images, by digest
 
     def submit(self, number, request, choices=(0,), resume=None, urgent=False):
         attempt = next(self._attempts)
         self.tasks[attempt] = number, request, dict.fromkeys(choices, resume)
         if urgent:
             self.urgent.add(attempt)
-        extras = {"resume": resume, "backlog": self.backlog, "urgent": urgent}
+        extras = {"resume": resume, "backlog": self.backlog, "urgent": urgent, "images": self.files}
         command = m.Prefill(attempt, request, list(choices), 1 << 30, self._keep, **extras)
         self.prefill.add(command)
         return attempt

@@ -22,10 +22,10 @@ def watch(rig):
     """A list that gets a letter for each batch: Prefill, Mixed, Decode, or Advance."""
     letters, forward = [], rig.decode.runner.forward
 
-    def spy(batch):
+    def spy(batch, images):
         kind = "PM"[batch.decodes > 0] if batch.chunk_sizes else "DA"[batch.advance]
         letters.append(kind)
-        return forward(batch)
+        return forward(batch, images)
 
     rig.decode.runner.forward = spy
     return letters

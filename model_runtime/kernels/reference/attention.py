@@ -129,11 +129,13 @@ def prefill_attention(
     flat: Flat | None = None,
     window: int | None = None,
     sinks: Tensor | None = None,
+    reach: Tensor | None = None,
 ) -> None:
     """Causal attention of chunks, each at the end of its sequence, into `out` [T, H, D].
 
     Sequence s has the rows query_starts[s] to query_starts[s + 1] of q [T, H, D]. `flat` tells
     a kernel that copying the KV out first will pay. It does not change the result.
+    With `reach` [T], a query sees up to that position, its own or a later one in its chunk.
     """
     bounds, block_size = query_starts.tolist(), cache.shape[3]
     for first, end, length, start in zip(
@@ -145,7 +147,9 @@ def prefill_attention(
         keys = torch.arange(passed * block_size, length, device=q.device)
         k, v = gather_blocks(cache, blocks)[..., : len(keys), :].to(q.dtype)
         queries = keys[first - end :, None]
-        visible = (keys <= queries) & (keys > queries - window) if window else keys <= queries
+        visible = keys <= (queries if reach is None else reach[first:end, None])
+        if window:
+            visible &= keys > queries - window
         chunk = q[None, first:end].transpose(1, 2)
         out[first:end] = _attention(chunk, k, v, visible, sinks)[0].transpose(0, 1)
 

@@ -66,10 +66,11 @@ def decode(*shape, splits=1, tiled=False, overlaps=False):
         KERNELS.decode_attention(q, cache, pages, splits, q, tiles, meanwhile)
 
 
-def prefill(*shape, flat=False, window=None):
+def prefill(*shape, flat=False, window=None, images=False):
     q, cache, pages = _paged(*shape)
     layout = Flat(ints(16), ints(16)) if flat else None
-    KERNELS.prefill_attention(q, cache, pages, ints(17), q, layout, window)
+    reach = ints(16) if images else None
+    KERNELS.prefill_attention(q, cache, pages, ints(17), q, layout, window, reach=reach)
 
 
 def probe(*shape):

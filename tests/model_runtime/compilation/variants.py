@@ -32,6 +32,7 @@ def memory(gpus, call, *args, **options):
 USUAL, USUAL_FP8 = (bfloat16, bfloat16, 128, 32, 16), (bfloat16, FP8, 128, 32, 16)
 WIDEST = (float32, float32, 256, 64, 64)
 LARGEST, LARGEST_FP8 = (bfloat16, bfloat16, 512, 32, 8), (bfloat16, FP8, 512, 32, 8)
+GEMMA_HEADS = (bfloat16, bfloat16, 256, 32, 2)
 GPT_OSS = {"hidden": 2880, "size": 2880, "activation": Activation("clamped")}
 GEMMA = {"hidden": 2816, "size": 704, "activation": GELU_TANH}
 INT4, MXFP4, NVFP4 = calls.FourBit(False, 128), calls.FourBit(True, 32), calls.FourBit(True, 16)
@@ -84,6 +85,8 @@ OTHERS = [
     binary(HOPPER, calls.decode, *USUAL_FP8, overlaps=True),
     binary(HOPPER, calls.prefill, float16, float16, 64, 16, 1, flat=True),
     binary(HOPPER, calls.prefill, bfloat16, FP8, 256, 32, 2, flat=True, window=1024),
+    binary(HOPPER, calls.prefill, *GEMMA_HEADS, flat=True, window=1024, images=True),
+    binary(EVERY, calls.prefill, *GEMMA_HEADS, window=1024, images=True),
     binary(WITH_FP8, calls.rope, float32, FP8, 256, 64, 64),
     binary(WITH_FP8, calls.pointwise, bfloat16, 53248, PER_TOKEN),
     binary(WITH_FP8, calls.rope, bfloat16, FP8, 256, 32, 8, turning=64),

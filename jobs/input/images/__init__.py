@@ -1,0 +1,1 @@
+"""Gets the bytes of the images that rows name, from where the settings allow."""

@@ -1,0 +1,1 @@
+"""Vision towers, which are transformers' own modules, and what they give the decoder."""

@@ -1,0 +1,1 @@
+"""Image files, and the places of images in a prompt."""
