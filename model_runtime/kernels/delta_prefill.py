@@ -2,7 +2,8 @@
 
 `_convolve` and `_solve` do all that does not depend on the state, for all tiles at once. Then
 `_scan` takes each head's state through its segment's tiles, in float32. Products take their
-operands in the model's dtype.
+operands in the model's dtype, but those with a tile's two matrices take float16 in place of bf16:
+in a run of one token their terms nearly cancel, and bf16's rounding would add up to 8%.
 """
 
 from typing import NamedTuple
@@ -228,9 +229,7 @@ def _solve(
     found = _dot(q, tl.trans(k)) * between
     tl.store(matrices_ptr + _TILE, found, real[:, None])
     overlaps = _dot(k, tl.trans(k)) * between * beta[:, None]
-    lower = tl.where(row > column, overlaps, 0.0)
-    if k.dtype != tl.float32:
-        lower = lower.to(tl.float16)
+    lower = tl.where(row > column, overlaps, 0.0).to(matrices_ptr.dtype.element_ty)
     tl.store(matrices_ptr, _invert(lower).to(tl.float32) * beta[None, :], real[:, None])
 
     if offset == 0:  # the scan has several programs for a head, so none of them could do this
@@ -302,9 +301,9 @@ def _scan(
         narrow, kept = state.to(dtype), tl.exp(fades)
         known = _dot(narrow, tl.trans(k)) * kept
         out = _dot(narrow, tl.trans(q)) * kept
-        unknown = (tl.trans(v).to(tl.float32) - known).to(dtype)
+        unknown = (tl.trans(v).to(tl.float32) - known).to(solved.dtype)
         updates = _dot(unknown, tl.trans(solved))
-        out = _dot(updates.to(dtype), tl.trans(found), out)
+        out = _dot(updates.to(found.dtype), tl.trans(found), out)
         lasting = (updates * tl.exp(fade - fades)).to(dtype)
         state = _dot(lasting, k, state * tl.exp(fade))
         of_out = (token[None, :] * H + head) * V + value[:, None]
@@ -327,7 +326,8 @@ def delta_prefill(
 ) -> None:
     spec, shape, (firsts, sizes, tiles) = weights.spec, layout(qkv, weights, records), segments
     heads, tiling = shape["H"], _tiling(qkv)
-    mixed, matrices = qkv.new_empty(qkv.shape), qkv.new_empty(len(qkv), heads, 2, TILE)
+    fine = torch.float32 if qkv.dtype == torch.float32 else torch.float16
+    mixed, matrices = qkv.new_empty(qkv.shape), qkv.new_empty(len(qkv), heads, 2, TILE, dtype=fine)
     fades, pending = records.new_empty(len(qkv), heads), sizes.new_empty(len(sizes), heads)
     places = records, firsts, sizes, tiles, sources, targets
     _convolve[(len(tiles) * (2 * shape["G"] + heads),)](
