@@ -32,7 +32,7 @@ class Cluster:
             if theirs.model != ours.model and self.pinned:
                 mismatch += f". For the cluster's, pass --pinned {','.join(self.pinned)}"
             return f"group {hello.group} does not match the cluster: {mismatch}"
-        if hello.source is None and hello.role in ("prefill", "flexible"):
+        if hello.generates and hello.source is None and hello.role in ("prefill", "flexible"):
             return f"group {hello.group} has the role {hello.role} but serves no KV"
         return None
 

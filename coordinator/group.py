@@ -32,8 +32,8 @@ class Group:
 
     @property
     def keeps(self) -> bool:
-        """Whether it decodes the prompts that it is given."""
-        return self.pool != "prefill"
+        """Whether the prompts that it is given end there, decoded if they need to be."""
+        return self.pool != "prefill" or not self.hello.generates
 
     @property
     def prefills(self) -> bool:

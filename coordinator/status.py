@@ -31,7 +31,8 @@ def _status(group: Group, fed: bool) -> WorkerStatus:
 
 def shortage(cluster: Cluster) -> str | None:
     """Why no row can start, if none can."""
-    roles = {group.hello.role for group in cluster.groups.values() if not group.draining}
+    hellos = (group.hello for group in cluster.groups.values() if not group.draining)
+    roles = {hello.role if hello.generates else "both" for hello in hellos}
     if not roles:
         return "waiting for workers"
     if roles == {"prefill"}:

@@ -8,13 +8,16 @@ from msgspec.structs import replace
 
 from jobs.records import Job, JobSpec, RowDetail
 from jobs.store import JobStore
+from jobs.store.pooled_output import numbers
 from jobs.validation.costs import MAX_CHOICES
 from jobs.validation.rows import first_seed
 from jobs.work import Origin
 from model_specs.files import find_model
+from model_specs.load import load_spec
 from protocol.config import Config
 from protocol.errors import RowError, UsageError
 from protocol.requests import Choice, Request, Sampling, Tokens
+from tokenization.pooled_inputs import Encoded, PooledInputs
 from tokenization.tokenizer import Tokenizer
 from tokenization.truncation import truncate
 
@@ -83,9 +86,10 @@ def _prompt(spec: JobSpec, request: Request, cut_to: int | None) -> Json:
     """The prompt is rendered again as a worker did it, so this needs the model's tokenizer."""
     prompt = {"text": None, "tokens": None, "seed": request.sampling.seed, "error": None}
     try:
-        tokenizer = load_tokenizer(
-            Config(model=spec.model, adapter=spec.adapter, pinned=spec.pinned)
-        )
+        config = Config(model=spec.model, adapter=spec.adapter, pinned=spec.pinned)
+        tokenizer = load_tokenizer(config)
+        if request.sampling.pooling:
+            return prompt | _pooled_prompt(config, tokenizer, request)
         if cut_to:
             request = replace(request, prompt=Tokens(truncate(tokenizer, request, cut_to)))
         text = tokenizer.render(request.prompt, request.submitted_at)
@@ -97,9 +101,23 @@ def _prompt(spec: JobSpec, request: Request, cut_to: int | None) -> Json:
     return prompt | {"text": text, "tokens": len(ids)}
 
 
+def _pooled_prompt(config: Config, tokenizer: Tokenizer, request: Request) -> Json:
+    """The whole text, and the tokens that are left of it after any cut."""
+    assert request.sampling.pooling
+    model = load_spec(replace(config, task=request.sampling.pooling.task))
+    inputs = PooledInputs(tokenizer, model)
+    [encoded] = inputs.encode([request], model.context)
+    tokens = len(encoded.ids) if isinstance(encoded, Encoded) else None
+    return {"text": inputs.render(request), "tokens": tokens}
+
+
 def _settings(sampling: Sampling, n: int) -> Json:
     """With the defaults filled in, and in the types that JSON has."""
+    if sampling.pooling:
+        limit = {"truncate_prompt_tokens": sampling.truncate_prompt_tokens}
+        return msgspec.structs.asdict(sampling.pooling) | limit
     settings = {"n": n} | msgspec.structs.asdict(sampling)
+    del settings["pooling"]
     del settings["share"]  # not a setting of the user's
     del settings["seed"]
     return dict(msgspec.json.decode(msgspec.json.encode(settings)))
@@ -124,6 +142,13 @@ def _choices(row: RowDetail) -> list[Json]:
 
 
 def _why(choice: Choice, sampling: Sampling) -> str:
+    if choice.pooled:
+        values = numbers(choice)
+        return (
+            f"its score is {values[0]:.6g}"
+            if len(values) == 1
+            else f"its vector has {len(values):,} numbers"
+        )
     if sampling.max_tokens == 0:
         return "max_tokens is 0, so nothing was generated"
     if choice.finish_reason == "tool_calls":

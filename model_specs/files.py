@@ -13,15 +13,20 @@ from protocol.config import Config
 from protocol.errors import UsageError
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+# sentence-transformers' list of modules, its settings for the model, and those for the input.
+MODULES, SENTENCE_CONFIG = "modules.json", "config_sentence_transformers.json"
+TEXT_CONFIG = "sentence_bert_config.json"
 # Only what is read, so that a cache that transformers has filled serves offline.
 SMALL_FILES = (
     *(CONFIG, ADAPTER_CONFIG, "generation_config.json", "hf_quant_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *(MODULES, SENTENCE_CONFIG, TEXT_CONFIG),
 )
 IMAGE_FILES = ("processor_config.json", "preprocessor_config.json")  # of a model with a tower
 # What transformers builds a tokenizer from, where there is no tokenizer.json.
-VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+_VOCABULARIES = ("tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model")
+VOCABULARY_FILES = (*_VOCABULARIES, "merges.txt")
 # The first that exists is read: beside model.safetensors, shards are those of an older save.
 _WEIGHTS = (
     "model.safetensors",
@@ -191,7 +196,7 @@ def first_with(folders: Sequence[Path], *patterns: str) -> Path | None:
 
 
 def tokenizer_folder(folders: Sequence[Path]) -> Path:
-    if folder := first_with(folders, "tokenizer.json", "tokenizer.model", "vocab.json"):
+    if folder := first_with(folders, "tokenizer.json", *_VOCABULARIES):
         return folder
     raise UsageError(
         f"the model in {folders[0]} has no tokenizer.json, tokenizer.model or vocab.json; "

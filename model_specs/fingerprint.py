@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TextIO
 
 from model_specs.files import IMAGE_FILES, SMALL_FILES, VOCABULARY_FILES, Repository, find_model
+from model_specs.sentence_files import module_files
 from protocol.config import Config
 from protocol.errors import UsageError
 
@@ -38,7 +39,7 @@ def fingerprint(config: Config) -> str:
     if files.adapter and not files.adapter.commit:
         paths += _matching(files.adapter, _OTHER_FILES) + files.adapter_weights()
     if not files.base.commit:
-        paths += _matching(files.base, _OTHER_FILES)
+        paths += _matching(files.base, _OTHER_FILES) + module_files(files.base)
         paths += files.base.weight_files() if config.weights == "checkpoint" else []
     for path in paths:
         digest.update(os.fsencode(path.name) + _file_digest(config, path).encode())

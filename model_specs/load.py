@@ -7,15 +7,17 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from model_specs.encoders import encoder_spec, is_encoder
 from model_specs.fallback import cannot_run, fallback_spec, transformers_knows
 from model_specs.families import FAMILIES
 from model_specs.families.base import Family
-from model_specs.files import ModelFiles, find_model
+from model_specs.files import MODULES, ModelFiles, find_model
 from model_specs.four_bit import ALIGNMENT
 from model_specs.lora import model_config, read_lora
 from model_specs.quantization import StoredFormat, stored_format
 from model_specs.rope import contexts
 from model_specs.spec import AttentionSpec, LayerSpec, ModelSpec, WeightFormat
+from model_specs.tasks import is_scorer, require_family, with_task
 from protocol.config import Config
 from protocol.errors import UsageError
 
@@ -25,10 +27,39 @@ _OTHER_HEAD = re.compile(r"(Classification|QuestionAnswering|MaskedLM|Reward\w*|
 def load_spec(config: Config, *, sparse_search: bool = False) -> ModelSpec:
     """Reads the model's config, and refuses a model that the runtime would get wrong."""
     files = find_model(config)
-    model, adapter_notes = files.base.name, _adapter_notes(config, files)
-    source = model_config(files)
+    notes, source = _adapter_notes(config, files), model_config(files)
+    _refuse_other_heads(files, source)
+    if is_encoder(source):
+        spec = encoder_spec(config, files, source)
+    else:
+        spec = _decoder_spec(config, files, source, notes, sparse_search)
+    return with_task(config, files, source, spec)
+
+
+def _refuse_other_heads(files: ModelFiles, source: dict[str, Any]) -> None:
+    classes = source.get("architectures")
+    if not (classes and isinstance(classes, list)) or is_scorer(source):
+        return
+    if is_encoder(source) and (files.base.has(MODULES) or str(classes[0]).endswith("MaskedLM")):
+        return  # its body embeds
+    if all(_OTHER_HEAD.search(str(name)) for name in classes):
+        raise UsageError(
+            f"model {files.base.name} is a {classes[0]}, which does not generate text, "
+            "embed it, or give a pair of texts one score"
+        )
+
+
+def _decoder_spec(
+    config: Config,
+    files: ModelFiles,
+    source: dict[str, Any],
+    adapter_notes: tuple[str, ...],
+    sparse_search: bool,
+) -> ModelSpec:
+    model = files.base.name
     own = _family(config, model, source)
     if own is None:
+        require_family(config, files, source)
         return _on_transformers(config, files, source, sparse_search)
     try:
         family = own.read(source)
@@ -84,8 +115,6 @@ def _family(config: Config, model: str, source: dict[str, Any]) -> type[Family] 
     kind, classes = source.get("model_type"), source.get("architectures")
     if not isinstance(classes, list):
         classes = []
-    if classes and all(_OTHER_HEAD.search(str(name)) for name in classes):
-        raise UsageError(f"model {model} is a {classes[0]}, which does not generate text")
     if config.model_code != "transformers":
         if isinstance(kind, str) and kind in FAMILIES:
             return FAMILIES[kind]

@@ -39,8 +39,11 @@ def weight_bytes(spec: ModelSpec, tp: int, item_size: int) -> int:
         sum(count * _layer_bytes(spec, *layer, tp, rank, item_size) for layer, count in layers)
         for rank in range(tp)
     )
+    if spec.encoder:  # its MLP has no gate
+        gate = len(share(spec.mlp_size, tp, 0)) * spec.hidden_size
+        matrices -= spec.layers * gate * (1 if spec.fp8 else item_size)
     words = -(-spec.vocab_size // tp)
-    embeddings = (2 - spec.tied_embeddings) * words
+    embeddings = (2 if spec.generates and not spec.tied_embeddings else 1) * words
     layers_own = spec.layer_embedding_width  # a table, and three projections
     plain = (embeddings + 3 * layers_own) * spec.hidden_size + layers_own * words
     return matrices + plain * item_size

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from model_specs.delta_record import Record, record_layout
+from model_specs.pooling import PoolingSpec
 from model_specs.rope import Rope
 from model_specs.sharding import rank_heads
 
@@ -186,6 +187,18 @@ class FallbackSpec(msgspec.Struct, frozen=True, kw_only=True):
     activation_width: int  # the values that a layer may hold for one token
 
 
+EncoderActivation = Literal["gelu", "gelu_tanh", "relu"]
+
+
+class EncoderSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """BERT's layers: attention in both directions, an MLP with no gate, a LayerNorm after each."""
+
+    positions: int  # rows of the learned table
+    token_types: int
+    pad_token: int | None  # RoBERTa's, whose id is where its positions begin
+    activation: EncoderActivation
+
+
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     layer_specs: tuple[LayerSpec, ...]
     hidden_size: int
@@ -203,6 +216,16 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     four_bit: FourBitSpec | None  # if the checkpoint has 4-bit matrices, however they are kept
     notes: tuple[str, ...]
     fallback: FallbackSpec | None = None
+    encoder: EncoderSpec | None = None
+    pooling: PoolingSpec | None = None  # if it embeds or scores
+
+    @property
+    def generates(self) -> bool:
+        return self.pooling is None or self.pooling.generates
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return ("generate",) * self.generates + ((self.pooling.task,) if self.pooling else ())
 
     @property
     def fp8(self) -> bool:

@@ -14,6 +14,9 @@ from protocol.config import Config
 _CPU_CHUNK, _CPU_SEQUENCES = 512, 128
 # On a GPU: the rows that each expert should get, and the least and the most for a whole step.
 _CHUNK, _SEQUENCES = (512, 8192, 16384), (256, 1024, 4096)
+# A model that only pools has no decode rows to hold up, and is often so small that only a large
+# step takes longer to run than to launch.
+_POOLING_CHUNK, _ENCODER_CHUNK, _CPU_ENCODER_CHUNK, _ENCODER_TEXTS = 32768, 65536, 1024, 4096
 _SMALLEST_CHUNK, _FEWEST_SEQUENCES = 512, 64
 _STEP_SHARE = 1 / 6  # of the memory that the weights leave; the rest is for KV
 _MOST_PROMPTS = 1024
@@ -46,7 +49,8 @@ def step_sizes(config: Config, spec: ModelSpec, tp: int, device: Device) -> Step
     chunk, sequences = config.prefill_chunk or chunk, config.max_sequences or sequences
 
     def sizes() -> StepSizes:
-        return StepSizes(chunk, sequences, config.max_sequences or min(sequences, _MOST_PROMPTS))
+        prompts = _ENCODER_TEXTS if spec.encoder else min(sequences, _MOST_PROMPTS)
+        return StepSizes(chunk, sequences, config.max_sequences or prompts)
 
     budget = room * _STEP_SHARE
     while on_gpu and not config.max_sequences and sequences > _FEWEST_SEQUENCES:
@@ -61,6 +65,10 @@ def step_sizes(config: Config, spec: ModelSpec, tp: int, device: Device) -> Step
 
 
 def efficient_chunk(spec: ModelSpec, on_gpu: bool) -> int:
+    if spec.encoder:
+        return _ENCODER_CHUNK if on_gpu else _CPU_ENCODER_CHUNK
+    if on_gpu and not spec.generates:
+        return _POOLING_CHUNK
     return _efficient(spec, *_CHUNK) if on_gpu else _CPU_CHUNK
 
 
@@ -100,6 +108,9 @@ def scratch_bytes(spec: ModelSpec, tokens: int, tp: int, item_size: int) -> int:
 
 def logit_bytes(spec: ModelSpec, sizes: StepSizes, tp: int, item_size: int) -> int:
     """Likewise for the logits and the sampler, which come when the layers' memory is free again."""
+    if spec.pooling and not spec.generates:  # in their place: every token's state, in float32
+        tokens = sizes.tokens + spec.context if spec.pooling.reads_every_token else 0
+        return tokens * spec.hidden_size * (2 * item_size + 8)
     rows = sizes.max_sequences + sizes.max_prompts
     gathered = 1 if tp == 1 else 2.5  # a rank's own part, all the parts, and the whole
     if spec.fallback:  # transformers scales or caps the logits in copies

@@ -45,6 +45,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     pinned: Annotated[
         tuple[str, ...], _about("NAME@COMMIT of a hub model or adapter; set for you at the start.")
     ] = ()
+    task: Annotated[
+        Literal["auto", "generate", "embed", "score"],
+        _about("What the model is run for; auto is what its files say."),
+    ] = "auto"
     generation_config: Annotated[
         Literal["ignore", "model"], _about("Whether rows get the model's sampling defaults.")
     ] = "ignore"

@@ -33,6 +33,7 @@ COMPARED_BY: dict[str, Check] = {
     "adapter": NOBODY,
     "pinned": NOBODY,
     "generation_config": Check.FINISHED_RUN | Check.RUN,  # a job's rows get it at intake
+    "task": EVERYONE,
     "reply_format": EVERYONE,
     "model_code": EVERYONE,
     "device": EVERYONE,  # where it decides what the dtype `auto` means

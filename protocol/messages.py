@@ -5,6 +5,7 @@ a counter, so it is never reused, and either side ignores a message about one it
 
     separate pools   Prefill -> Held; Decode -> Decoding; Release; then Finished for each choice
     colocated        Prefill(keep=True) -> Decoding; then Finished for each choice
+    embed or score   Prefill -> Finished
 
 A task is over when each of its choices is Finished or Preempted, or on Failed, PullFailed or
 Abort. A choice that ends at its first token is Finished by prefill and left out of the handoff;
@@ -167,6 +168,7 @@ class Hello(Message, frozen=True, kw_only=True):
     kv_blocks: int
     max_len: int  # the longest sequence that the model and this pool allow
     notes: tuple[str, ...] = ()  # for the user, such as weights that were widened
+    generates: bool = True  # or else its model only embeds or scores, and tasks end in prefill
 
 
 class Load(Message, frozen=True, kw_only=True):

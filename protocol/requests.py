@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from protocol.errors import RowError
+
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 NO_TOKEN = -1  # what the sampler draws from logits that hold NaN or +infinity
@@ -63,6 +65,25 @@ class Constraint(msgspec.Struct, frozen=True):
     param: str  # the request field that it came from, for error messages
 
 
+PooledForm = Literal["float", "base64", "score", "rerank"]  # how the response shows the numbers
+
+
+class Pooling(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """Asks for a vector, or for the score of a chat of two messages: `query` and `document`."""
+
+    form: PooledForm
+    dimensions: int | None = None
+    activation: bool | None = None  # unit length, or a score's sigmoid; None is as the model has it
+    prompt_name: str | None = None  # of one of the model's prompts
+    instruction: str | None = None  # in the place of such a prompt
+    top_n: int = 0
+    return_documents: bool = False
+
+    @property
+    def task(self) -> Literal["embed", "score"]:
+        return "score" if self.form in ("score", "rerank") else "embed"
+
+
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """Settings whose ranges are already checked, except against the vocabulary and context."""
 
@@ -88,6 +109,7 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     share: float = 1.0  # of the limits on the row's answer, for each of this prompt's choices
     truncate_prompt_tokens: int | None = None  # -1: what the context leaves
     return_token_ids: bool = False
+    pooling: Pooling | None = None  # in place of generating
 
 
 class Request(msgspec.Struct, frozen=True, array_like=True):
@@ -96,6 +118,20 @@ class Request(msgspec.Struct, frozen=True, array_like=True):
     prompt: Prompt
     sampling: Sampling
     submitted_at: int = 0  # Unix time: the date that a chat template prints
+
+
+_TASKS = {
+    "generate": "generate text (/v1/chat/completions, /v1/completions, /v1/responses)",
+    "embed": "embed text (/v1/embeddings, or --embed for a table)",
+    "score": "score pairs of texts (/v1/rerank, /v1/score)",
+}
+
+
+def task_error(wanted: str, tasks: tuple[str, ...]) -> RowError:
+    """For a request of a kind that the model, which has these tasks, cannot serve."""
+    asked = _TASKS[wanted].partition(" (")[0]
+    able = " and ".join(_TASKS[task] for task in tasks)
+    return RowError("unsupported_task", f"the model cannot {asked}; it can {able}", "url")
 
 
 class Score(msgspec.Struct, frozen=True, array_like=True):
@@ -137,6 +173,15 @@ class TokenIds(msgspec.Struct, frozen=True, array_like=True):
     top: list[list[int]]  # for each of the choice's `logprobs`, the ids of its `top`
 
 
+class Pooled(msgspec.Struct, frozen=True, array_like=True):
+    """A vector or a score, with what its response must know of the request."""
+
+    values: bytes  # little-endian float32
+    form: PooledForm
+    top_n: int = 0
+    shows_document: bool = False  # which is then the choice's `text`
+
+
 class Choice(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, kw_only=True):
     """One finished answer. With `echo`, `text` and `logprobs` start with the prompt's."""
 
@@ -151,3 +196,4 @@ class Choice(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, k
     reasoning_tokens: int = 0  # among `completion_tokens`
     unseen: int = 0  # characters, such as BOS's, that start the echoed tokens but not `text`
     ids: TokenIds | None = None  # for `return_token_ids`
+    pooled: Pooled | None = None

@@ -7,7 +7,17 @@ if TYPE_CHECKING:
     from splitbatch._llm.llm import LLM
     from splitbatch.client import Batch, Client, ClientError, ClusterUnavailableError
     from splitbatch.inputs import TextPrompt, TokensPrompt
-    from splitbatch.outputs import CompletionOutput, Logprob, RequestOutput
+    from splitbatch.outputs import (
+        CompletionOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        Logprob,
+        PoolingRequestOutput,
+        RequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
+    from splitbatch.pooling_params import PoolingParams
     from splitbatch.sampling_params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
@@ -17,9 +27,15 @@ __all__ = [
     "ClientError",
     "ClusterUnavailableError",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "Logprob",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
@@ -28,7 +44,17 @@ _MODULES = {
     "_llm.llm": ("LLM",),
     "client": ("Batch", "Client", "ClientError", "ClusterUnavailableError"),
     "inputs": ("TextPrompt", "TokensPrompt"),
-    "outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
+    "outputs": (
+        "CompletionOutput",
+        "Logprob",
+        "RequestOutput",
+        "EmbeddingOutput",
+        "EmbeddingRequestOutput",
+        "PoolingRequestOutput",
+        "ScoringOutput",
+        "ScoringRequestOutput",
+    ),
+    "pooling_params": ("PoolingParams",),
     "sampling_params": ("SamplingParams", "StructuredOutputsParams"),
 }
 

@@ -1,8 +1,20 @@
-"""What `LLM.generate` and `LLM.chat` return, under vLLM's names."""
+"""What the methods of `LLM` return, under vLLM's names."""
 
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-__all__ = ["CompletionOutput", "Logprob", "RequestOutput"]
+__all__ = [
+    "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "Logprob",
+    "PoolingRequestOutput",
+    "RequestOutput",
+    "ScoringOutput",
+    "ScoringRequestOutput",
+]
+
+_Output = TypeVar("_Output")
 
 
 @dataclass(slots=True)
@@ -43,3 +55,40 @@ class RequestOutput:
     lora_request: None = None
     num_cached_tokens: int | None = None
     error: str | None = None
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+    def __repr__(self) -> str:
+        return f"EmbeddingOutput(hidden_size={self.hidden_size})"
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class PoolingRequestOutput(Generic[_Output]):
+    """One input's result. If it failed, `error` has the code and the cause, and no `outputs`."""
+
+    request_id: str
+    outputs: _Output | None
+    prompt_token_ids: list[int] | None
+    num_cached_tokens: int = 0
+    finished: bool = True
+    error: str | None = None
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    pass
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    pass

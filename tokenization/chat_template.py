@@ -53,9 +53,10 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 class ChatTemplate:
-    def __init__(self, folders: list[Path], tokens: dict[str, str]) -> None:
-        """The templates are those of the first folder that has any."""
-        self._sources = next(filter(None, map(_read_sources, folders)), {})
+    def __init__(self, folders: list[Path], tokens: dict[str, str], default: str = "") -> None:
+        """The templates are those of the first folder that has any, or else `default`."""
+        own = {"default": default} if default else {}
+        self._sources = next(filter(None, map(_read_sources, folders)), own)
         self._tokens = tokens
         # Compiled on first use, so that a broken template fails only the rows that need it.
         self._environment = ImmutableSandboxedEnvironment(

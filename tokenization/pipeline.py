@@ -1,6 +1,6 @@
 """Loads the `tokenizers` pipeline that `AutoTokenizer` would use for a model.
 
-That is not always the one in tokenizer.json. For three classes, transformers keeps only the file's
+That is not always the one in tokenizer.json. For four classes, transformers keeps only the file's
 vocabulary, merges and post-processor, and builds the other steps itself. Those are
 rebuilt here, as transformers takes seconds to import. Any other form is left to it.
 """
@@ -25,6 +25,7 @@ _QWEN_WORDS = (
 _END = "<|endoftext|>"
 # The classes that transformers rebuilds, and the tokens that each assumes unless told otherwise.
 _REBUILT_CLASSES = {
+    "BertTokenizer": {f"{x}_token": f"[{x.upper()}]" for x in ("unk", "sep", "pad", "cls", "mask")},
     "GPT2Tokenizer": {"unk_token": _END, "bos_token": _END, "eos_token": _END},
     "LlamaTokenizer": {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
     "Qwen2Tokenizer": {"unk_token": _END, "eos_token": _END, "pad_token": _END},
@@ -74,7 +75,8 @@ def _build(name: str, source: Json, settings: Json) -> Pipeline:
     source = source | {"truncation": None, "padding": None}
     if name in _REBUILT_CLASSES:
         source |= _rebuilt_steps(name, source, settings)
-    if source["model"].get("continuing_subword_prefix"):  # `tokenizers` can abort on such merges
+    # `tokenizers` can abort on such merges.
+    if source["model"].get("continuing_subword_prefix") and "merges" in source["model"]:
         raise ValueError("a continuing_subword_prefix is not supported")
     backend = tokenizers.Tokenizer.from_str(json.dumps(source))
     named_tokens = _add_tokens(backend, _REBUILT_CLASSES.get(name, {}) | settings)
@@ -89,7 +91,7 @@ def _check_ids(vocabulary: object) -> None:
 
 
 def _is_known(name: str, family: object, folder: Path, settings: Json) -> bool:
-    if family not in (None, *FAMILIES):  # transformers overrules the declared class of dozens
+    if family not in (None, "bert", *FAMILIES):  # transformers overrules the class of dozens
         return False
     if "added_tokens_decoder" not in settings and (folder / "added_tokens.json").exists():
         return False
@@ -104,6 +106,8 @@ def _class_name(source: Json, settings: Json, model_config: Json) -> str:
     declared = declared.removesuffix("Fast")
     if family == "qwen2" or (family in ("qwen3", "qwen3_moe") and not declared):
         return "Qwen2Tokenizer"
+    if family == "bert" and not declared:
+        return "BertTokenizer"
     if family in _QWEN_3_5_FAMILIES:
         return "Qwen3_5Tokenizer"
     byte_level = any(step["type"] == "ByteLevel" for step in _steps(source.get("decoder")))
@@ -121,6 +125,8 @@ def _steps(decoder: Json | None) -> list[Json]:
 
 
 def _rebuilt_steps(name: str, source: Json, settings: Json) -> Json:
+    if name == "BertTokenizer":
+        return _bert_steps(source["model"]["vocab"], _REBUILT_CLASSES[name] | settings)
     model = {"type": "BPE", "vocab": source["model"]["vocab"], "merges": source["model"]["merges"]}
     prefix_space = settings.get("add_prefix_space")
     if name == "LlamaTokenizer":
@@ -139,6 +145,31 @@ def _rebuilt_steps(name: str, source: Json, settings: Json) -> Json:
     return steps | {
         "normalizer": {"type": "NFC"},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
+    }
+
+
+def _bert_steps(vocabulary: dict[str, int], settings: Json) -> Json:
+    """This class builds its post-processor too."""
+    unknown, first, last = (
+        _added_token(settings[f"{x}_token"]).content for x in ("unk", "cls", "sep")
+    )
+    pieces = {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    return {
+        "model": {"type": "WordPiece", "vocab": vocabulary, "unk_token": unknown, **pieces},
+        "normalizer": {
+            "type": "BertNormalizer",
+            "clean_text": True,
+            "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
+            "strip_accents": settings.get("strip_accents"),
+            "lowercase": settings.get("do_lower_case", True),
+        },
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {
+            "type": "BertProcessing",
+            "cls": [first, vocabulary[first]],
+            "sep": [last, vocabulary[last]],
+        },
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
     }
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from protocol.errors import RowError
-from protocol.requests import Chat, Prompt, Request, Sampling, Tokens
+from protocol.requests import Chat, Prompt, Request, Sampling, Tokens, task_error
 from tokenization.answer_size import LEAST_ROOM, answer_room, too_large
 from tokenization.tokenizer import Tokenizer, prompt_field
 from tokenization.truncation import prompt_limit, truncate
@@ -45,6 +45,8 @@ def prepare(
     encoded: list[int] | None = None,
 ) -> Prepared:
     """Raises RowError for a request that cannot run. Prompt and answer fit in `max_len`."""
+    if request.sampling.pooling:
+        raise task_error(request.sampling.pooling.task, ("generate",))
     _check_sampling(tokenizer, request.sampling, vocab_size)
     _check_tools(tokenizer, request.prompt)
     field = prompt_field(request.prompt)

@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template. It gives the same ids as `AutoTokenizer`."""
 
+import copy
 import re
 from functools import cached_property
 from pathlib import Path
@@ -77,6 +78,35 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=special_tokens)
         ids: list[int] = encoding.ids
         return ids
+
+    def encode_bare(self, texts: list[str]) -> list[list[int]]:
+        """On all cores, and with no special tokens added."""
+        return [
+            each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        ]
+
+    def special_tokens_around(self, text: str, second: str | None = None) -> list[list[int]]:
+        """Those that are put before a text, or before each of a pair, and after the last."""
+        encoding = self._backend.encode(text, second)
+        places: list[list[int]] = [[] for _ in range(3 if second else 2)]
+        place = 0
+        for number, token in zip(encoding.sequence_ids, encoding.ids, strict=True):
+            if number is None:
+                places[place].append(token)
+            else:
+                place = number + 1
+        return places
+
+    def names_roles(self, *roles: str) -> bool:
+        """Whether the chat template picks out messages with each of these roles."""
+        source = self._template.source(with_tools=False)
+        return all(re.search(f"[\"']{role}[\"']", source) for role in roles)
+
+    def with_template(self, source: str) -> "Tokenizer":
+        """The same tokenizer, with another chat template."""
+        other = copy.copy(self)
+        other._template = ChatTemplate([], {}, source)
+        return other
 
     def decode(self, ids: list[int]) -> str:
         """The text of a whole sequence, with its special tokens."""

@@ -37,6 +37,7 @@ class Vocabulary:
         self.strips_first_space = any(
             (step["type"] == "Strip" and step["start"] > 0)
             or (step["type"] == "Metaspace" and step.get("prepend_scheme") != "never")
+            or step["type"] == "WordPiece"
             for step in pipeline.decoder_steps
         )
 
@@ -69,9 +70,11 @@ def _spelling(pipeline: Pipeline) -> Callable[[str], bytes]:
         return _byte_fallback
     if kinds & {"Metaspace", "Replace"}:
         return _metaspace
+    if "WordPiece" in kinds:
+        return _word_piece
     raise UsageError(
         f"the tokenizer's decoder ({', '.join(sorted(kinds)) or 'none'}) is not supported; "
-        "byte-level and SentencePiece decoders are"
+        "byte-level, SentencePiece and WordPiece decoders are"
     )
 
 
@@ -85,6 +88,10 @@ def _byte_level(token: str) -> bytes:
 def _byte_fallback(token: str) -> bytes:
     byte = _FALLBACK_BYTE.fullmatch(token)
     return bytes.fromhex(byte[1]) if byte else _metaspace(token)
+
+
+def _word_piece(token: str) -> bytes:
+    return (token[2:] if token.startswith("##") else f" {token}").encode()
 
 
 def _metaspace(token: str) -> bytes:

@@ -19,8 +19,9 @@ from jobs.api.replies import ApiError, reply
 from jobs.api.service import Service
 from jobs.records import Conflict, Job, JobSpec, NotFound
 from jobs.store.files import read_chunks
+from jobs.validation import pooled
 
-_ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", *pooled.BODIES)
 _Metadata = Annotated[dict[Annotated[str, Meta(max_length=64)], ShortText], Meta(max_length=16)]
 
 

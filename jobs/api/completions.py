@@ -1,4 +1,4 @@
-"""Routes that generate. A request is an urgent job of one row, deleted once it is answered."""
+"""Routes that run the model. A request is an urgent job of one row, deleted once answered."""
 
 import json
 from contextlib import suppress
@@ -16,6 +16,7 @@ from jobs.api.service import Service
 from jobs.api.streams import StreamOptions, event_stream, stream_options
 from jobs.input.scanner import MAX_ROW_BYTES
 from jobs.records import Job, NotFound
+from jobs.validation import pooled
 from protocol.errors import NON_FINITE_LOGITS
 
 _SERVER_FAULTS = ("worker_crashed", "kv_transfer_failed", "server_error", NON_FINITE_LOGITS)
@@ -30,17 +31,19 @@ class CompletionRoutes:
             Route("/v1/completions", self.complete, methods=["POST"]),
             Route("/v1/responses", self.complete, methods=["POST"]),
             Route("/v1/responses/{rest:path}", self.stored, methods=["GET", "POST", "DELETE"]),
+            *(Route(url, self.complete, methods=["POST"]) for url in pooled.BODIES),
         ]
 
     async def complete(self, request: Request) -> Response:
         # Raw values stay unparsed, so a large body costs the event loop little.
         body = await read_json(request, dict[str, msgspec.Raw], MAX_ROW_BYTES)
-        stream = stream_options(body)
+        url = request.scope["route"].path
+        stream = None if url in pooled.BODIES else stream_options(body)
 
         async def is_over(job: Job) -> bool:
             return job.finished or job.totals.done > 0 or await request.is_disconnected()
 
-        job = await run_in_threadpool(self._create, request.scope["route"].path, body)
+        job = await run_in_threadpool(self._create, url, body)
         try:
             await run_in_threadpool(self._take_in, job.id)
             job = await self._service.wait(job.id, is_over)

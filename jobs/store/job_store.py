@@ -169,9 +169,14 @@ class JobStore:
     def owned_by(self, owner: str) -> Iterator[str]:
         return (job.id for job in self.identities() if job.spec.owner == owner)
 
-    def results(self, job_id: str, kind: Kind = "all") -> Generator[bytes, None, None]:
-        """The rows finished so far as JSONL in input order, in chunks of whole lines."""
-        return output.stream(self._migrated(job_id), self.job(job_id), kind)
+    def results(
+        self, job_id: str, kind: Kind = "all", as_base64: bool = False
+    ) -> Generator[bytes, None, None]:
+        """The rows finished so far as JSONL in input order, in chunks of whole lines.
+
+        `as_base64` spares a reader that wants the bytes of vectors from parsing their decimals.
+        """
+        return output.stream(self._migrated(job_id), self.job(job_id), kind, as_base64)
 
     def answers(self, job_id: str) -> Generator[Answer, None, None]:
         """The results of a job that has ended, in input order, as they are stored."""

@@ -11,6 +11,7 @@ import msgspec
 from jobs.records import Damaged, Form, Job, RowDetail, StoreError
 from jobs.store import database
 from jobs.store.database import Database
+from jobs.store.pooled_output import pooled_body
 from jobs.store.reading import Kind, ResultReader, find_row
 from jobs.store.responses import as_response
 from jobs.validation.responses.request import in_its_own_terms
@@ -27,15 +28,17 @@ _LINE_BREAKS = [(c.encode(), b"\\u%04x" % ord(c)) for c in "\x85\u2028\u2029"]
 _encode_into = msgspec.json.Encoder().encode_into
 
 
-def stream(folder: Path, job: Job, kind: Kind) -> Generator[bytes, None, None]:
+def stream(
+    folder: Path, job: Job, kind: Kind, as_base64: bool = False
+) -> Generator[bytes, None, None]:
     """Raises Damaged rather than give a wrong row or end short. The first chunk is read at once,
     so that a small job is refused before any reply begins."""
-    chunks = _chunks(folder, job, kind)
+    chunks = _chunks(folder, job, kind, as_base64)
     next(chunks)
     return chunks
 
 
-def _chunks(folder: Path, job: Job, kind: Kind) -> Generator[bytes, None, None]:
+def _chunks(folder: Path, job: Job, kind: Kind, as_base64: bool) -> Generator[bytes, None, None]:
     """Opens with an empty one. Each is its own read, so that a slow download never holds back the
     write-ahead log."""
     try:
@@ -43,11 +46,11 @@ def _chunks(folder: Path, job: Job, kind: Kind) -> Generator[bytes, None, None]:
             if damage := database.marked_damage(folder):
                 raise damage
             reader = ResultReader(db, job, kind)
-            chunk = _render(job, reader) if job.planned else b""
+            chunk = _render(job, reader, as_base64) if job.planned else b""
             yield b""
             while chunk:
                 yield chunk
-                chunk = b"" if reader.ended else _render(job, reader)
+                chunk = b"" if reader.ended else _render(job, reader, as_base64)
     except Damaged as error:
         if job.finished:  # so that `status` explains a download that broke off
             with suppress(StoreError):
@@ -55,11 +58,11 @@ def _chunks(folder: Path, job: Job, kind: Kind) -> Generator[bytes, None, None]:
         raise
 
 
-def _render(job: Job, reader: ResultReader) -> bytes:
+def _render(job: Job, reader: ResultReader, as_base64: bool) -> bytes:
     chunk = bytearray()
     with closing(reader.read()) as results:
         for line, custom_id, form, answer in results:
-            _encode_into(output_row(job, line, custom_id, form, answer), chunk, -1)
+            _encode_into(output_row(job, line, custom_id, form, answer, as_base64), chunk, -1)
             chunk += b"\n"
             if len(chunk) >= _CHUNK_BYTES:
                 break
@@ -85,7 +88,9 @@ def detail(db: Database, job: Job, custom_id: str) -> RowDetail:
     )
 
 
-def output_row(job: Job, line: int, custom_id: str | None, form: Form, answer: Answer) -> Json:
+def output_row(
+    job: Job, line: int, custom_id: str | None, form: Form, answer: Answer, as_base64: bool = False
+) -> Json:
     """Ids derive from the job and the row, so every download gives the same bytes."""
     name = f"{job.id[-16:]}{answer.row:016x}"
     response = error = None
@@ -94,7 +99,10 @@ def output_row(job: Job, line: int, custom_id: str | None, form: Form, answer: A
             failure = in_its_own_terms(failure)
         error = msgspec.structs.asdict(failure) | {"line": line}
     else:
-        body = _body(job, name, form != 0, answer)
+        if answer.choices and answer.choices[0][0].pooled:
+            body = pooled_body(job, name, answer, as_base64)
+        else:
+            body = _body(job, name, form != 0, answer)
         if type(form) is bytes:
             body = as_response(body, msgspec.json.decode(form))
         response = {"status_code": 200, "request_id": name, "body": body}

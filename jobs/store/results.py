@@ -86,7 +86,7 @@ def _count(totals: Totals, answers: list[Answer]) -> None:
                 # A row that only scores its prompt asked for no tokens, so it lost none.
                 if choice.finish_reason == "length" and choice.completion_tokens > 0:
                     cut_off.add(answer.row)
-                if not (choice.tool_calls or choice.text.strip()):
+                if not (choice.tool_calls or choice.text.strip() or choice.pooled):
                     empty.add(answer.row)
     totals.completed += completed
     totals.capped += capped

@@ -18,7 +18,9 @@ from model_specs.load import load_spec
 from model_specs.spec import ModelSpec
 from protocol.config import Config
 from protocol.errors import Failure, RowError
+from protocol.requests import Request
 from tokenization.grammars import Grammars
+from tokenization.pooled_inputs import PooledInputs
 from tokenization.prompts import prepare
 from tokenization.tokenizer import Tokenizer
 
@@ -73,6 +75,7 @@ class _Checker:
         self._spec = spec = load_spec(config)
         self._tokenizer = Tokenizer(find_model(config), config.reply_format)
         self._grammars = Grammars(self._tokenizer, spec.vocab_size)
+        self._pooled = PooledInputs(self._tokenizer, spec) if spec.pooling else None
         self._shared = SharedPrefixes()
         self._report = Report(max_model_len=_max_len(config, spec))
         self._db = db
@@ -84,8 +87,12 @@ class _Checker:
         if failure := row.failure or repeat:
             self._fail(row, failure)
         elif row.payload:
+            requests = row.payload.requests
             try:
-                self._count(row.payload)
+                if self._pooled and (requests[0].sampling.pooling or not self._spec.generates):
+                    self._count_pooled(self._pooled, requests)
+                else:
+                    self._count(row.payload)
             except RowError as error:
                 is_response = type(row.form) is bytes
                 self._fail(row, in_its_own_terms(error.failure) if is_response else error.failure)
@@ -137,6 +144,22 @@ class _Checker:
         report.truncated_rows += any(prompt.truncated for prompt in prompts)
         report.rows_without_max_tokens += payload.requests[0].sampling.max_tokens is None
 
+    def _count_pooled(self, inputs: PooledInputs, requests: list[Request]) -> None:
+        report, pooling, found = self._report, self._spec.pooling, []
+        for each in inputs.encode(requests, report.max_model_len):
+            if isinstance(each, Failure):
+                raise RowError(each.code, each.message, each.param)
+            found.append(each)
+        if report.first_prompt is None:
+            report.first_prompt = inputs.render(requests[0])
+        for each in found:
+            report.prompt_tokens += len(each.ids)
+            report.longest_prompt = max(report.longest_prompt, len(each.ids))
+            if pooling and not (self._spec.encoder or pooling.reads_every_token):
+                self._shared.add(each.ids)
+        report.prompts += len(found)
+        report.truncated_rows += any(each.truncated for each in found)
+
     def _fail(self, row: Row, failure: Failure) -> None:
         report = self._report
         report.bad_rows += 1
@@ -149,7 +172,7 @@ class _Checker:
 
 def _max_len(config: Config, spec: ModelSpec) -> int:
     """A worker lets one sequence fill all of its pool but a block."""
-    if config.kv_cache_tokens is None:
+    if config.kv_cache_tokens is None or spec.encoder:
         return spec.context
     blocks = max(-(-config.kv_cache_tokens // config.kv_block_size), 2)
     return min(spec.context, (blocks - 1) * config.kv_block_size)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from jobs.input.reader import RawRow
 from jobs.records import Form, Payload
-from jobs.validation import constraints, dialects
+from jobs.validation import constraints, dialects, pooled
 from jobs.validation.costs import MAX_CHOICES, check_costs, shares
 from jobs.validation.fields import (
     IGNORED,
@@ -42,6 +42,7 @@ _EARLY_CODES = ("invalid_json", "invalid_value", "limit_exceeded", "template_err
 _DEFAULT = Sampling()
 _ENVELOPE = frozenset({"custom_id", "method", "url", "body"})
 _KNOWN = {kind: _ENVELOPE | set(kind.__struct_fields__) for kind in (ChatBody, CompletionBody)}
+_KNOWN_POOLED = {kind: _ENVELOPE | set(kind.__struct_fields__) for kind in pooled.BODIES.values()}
 _ROUTES = {"/v1/chat/completions": True, "/v1/completions": False}
 _ROUTE = re.compile(r"(?:https?://[^/]+)?/?(?:v1/)?(chat/)?completions/?")
 _encode = msgspec.msgpack.Encoder().encode
@@ -109,6 +110,9 @@ class RowParser:
                 sampling = replace(like.sampling, seed=self._seed_for(body, number, 0))
                 payload = Payload([Request(prompt, sampling, self._submitted_at)], body.n)
                 return payload, 1 if type(prompt) is Chat else 0
+        if url := pooled.route(row, fields):
+            _check_method(row)
+            return self._pooled(fields, pooled.BODIES[url]), 0
         if responses.is_response(row, fields):
             return self._response(number, row, fields)
         if None in fields.values():
@@ -118,6 +122,22 @@ class RowParser:
         if not checked and 0 < len(settings) <= _MAX_REMEMBERED_BYTES:
             self._remember(settings, body, requests[0])
         return Payload(requests, body.n), int(kind is ChatBody)
+
+    def _pooled(self, fields: Json, kind: type[pooled.PooledBody]) -> Payload:
+        if None in fields.values():
+            fields = {name: value for name, value in fields.items() if value is not None}
+        if not _KNOWN_POOLED[kind].issuperset(fields):
+            for name in fields.keys() - _KNOWN_POOLED[kind]:
+                pooled.refuse_if_it_matters(name, fields[name])
+                if name in IGNORED:
+                    self.ignored_fields.add(name)
+                else:
+                    _note(self.unknown_fields, [pooled.with_near_miss(name, kind)])
+        body = convert(fields, kind)
+        if body.model != self._model and body.model and body.model not in self.other_models:
+            _note(self.other_models, [body.model])
+        sampling = body.sampling()
+        return Payload([Request(each, sampling, self._submitted_at) for each in body.prompts()], 1)
 
     def _response(self, number: int, row: Json, fields: Json) -> tuple[Payload, Form]:
         translation = responses.translate({k: v for k, v in fields.items() if k not in _ENVELOPE})
@@ -246,17 +266,23 @@ def _custom_id(value: Any, number: int) -> str:
     return str(value)
 
 
-def _is_chat(row: Json, fields: Json) -> bool:
-    method, url = row.get("method"), row.get("url")
+def _check_method(row: Json) -> None:
+    method = row.get("method")
     if method not in ("POST", None) and str(method).strip().upper() != "POST":
         raise invalid("method", f"must be POST, not {quoted(method)}")
-    if url is None:
+
+
+def _is_chat(row: Json, fields: Json) -> bool:
+    _check_method(row)
+    if (url := row.get("url")) is None:
         if "messages" not in fields and "prompt" not in fields:
             match fields.get(_FAILED):
                 case [code, str(message)] if code in _EARLY_CODES:
                     raise RowError(code, message)
             names = quoted(list(fields))
-            hint = f"; for a response, set url to {responses.URL}" if "input" in fields else ""
+            hint = (
+                f"; set url to {responses.URL} or {pooled.EMBEDDINGS}" if "input" in fields else ""
+            )
             message = f"the row needs messages or prompt, and has {names}{hint}"
             raise RowError("invalid_value", message)
         return "messages" in fields
@@ -265,7 +291,7 @@ def _is_chat(row: Json, fields: Json) -> bool:
             return _ROUTES[url]
         if match := _ROUTE.fullmatch(url.strip()):
             return bool(match[1])
-    routes = ", ".join([*_ROUTES, responses.URL])
+    routes = ", ".join([*_ROUTES, responses.URL, *pooled.BODIES])
     raise RowError("invalid_url", f"url must be one of {routes}, not {quoted(url)}", "url")
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from model_runtime.kernels.operands import Activations, Quantized, Routing
 from model_runtime.kernels.reference import attention as reference_attention
 from model_runtime.kernels.reference import delta_rule as reference_delta_rule
+from model_runtime.kernels.reference import encoder as reference_encoder
 from model_runtime.kernels.reference import four_bit as reference_four_bit
 from model_runtime.kernels.reference import pointwise as reference_pointwise
 from model_runtime.kernels.reference import products as reference_products
@@ -37,6 +38,8 @@ class Kernels(NamedTuple):
     cap_logits: Callable[..., None]
     mask_logits: Callable[..., None]
     sample: Callable[..., Tensor]
+    encoder_attention: Callable[..., Tensor]
+    add_layer_norm: Callable[..., Tensor]
 
 
 REFERENCE = Kernels(
@@ -57,6 +60,8 @@ REFERENCE = Kernels(
     reference_pointwise.cap_logits,
     reference_sampling.mask_logits,
     reference_sampling.sample,
+    reference_encoder.encoder_attention,
+    reference_encoder.add_layer_norm,
 )
 
 
@@ -67,6 +72,7 @@ def triton_kernels() -> Kernels:
         decode_attention,
         delta_decode,
         delta_prefill,
+        encoder,
         experts,
         four_bit_product,
         pointwise,
@@ -94,6 +100,8 @@ def triton_kernels() -> Kernels:
         pointwise.cap_logits,
         sampling.mask_logits,
         sampling.sample,
+        encoder.encoder_attention,
+        encoder.add_layer_norm,
     )
 
 

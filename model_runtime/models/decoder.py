@@ -19,6 +19,7 @@ from model_runtime.layers.layer_embeddings import LayerEmbeddings
 from model_runtime.layers.mlp import Mlp
 from model_runtime.layers.norm import Norm
 from model_runtime.layers.packed import PackedWeight, can_pack
+from model_runtime.layers.pooler import Pooler
 from model_runtime.layers.rope import rope_table
 from model_runtime.layers.sandwich import SandwichLayer
 from model_runtime.step.inputs import Inputs
@@ -37,7 +38,8 @@ class Model(Weighted):
         share = VocabularyShare(build)
         shape = spec.vocab_size, spec.hidden_size
         embeddings, head = (share.weight(name, shape) for name in (EMBEDDINGS, HEAD))
-        super().__init__(embed_tokens=embeddings, lm_head=None if spec.tied_embeddings else head)
+        has_head = spec.generates and not spec.tied_embeddings
+        super().__init__(embed_tokens=embeddings, lm_head=head if has_head else None)
         self.spec, self.tp, self.vocabulary, self._share = spec, tp, share.words, share
         self._kernels = build.kernels
         self._fused, self._embedding_factor = build.fused, spec.multipliers.embedding
@@ -70,12 +72,13 @@ class Model(Weighted):
         own = spec.layer_embeddings
         self.layer_embeddings = LayerEmbeddings(build, own) if own else None
         self.norm = Norm(build, "model.norm")
+        self.pooler = Pooler(build) if spec.pooling else None
         self._packed_head: PackedWeight | None = None
 
     def loaded(self) -> None:
         if self.spec.multipliers.embedding_in_dtype:
             self._embedding_factor = self.embed_tokens.new_tensor(self._embedding_factor).item()
-        if self._fused and can_pack(self._head):
+        if self._fused and self.spec.generates and can_pack(self._head):
             self._packed_head, self.lm_head = PackedWeight(self._head), None
 
     def forward(self, tokens: Tensor, inputs: Inputs, pools: list[Tensor]) -> Tensor:

@@ -56,6 +56,7 @@ class Batch(msgspec.Struct, array_like=True):
     # by its first token, the three positions of each of its tokens: [3, size] in int32.
     shifts: dict[int, int] = {}
     mrope_chunks: dict[int, bytes] = {}
+    second_texts: list[int] = []  # for a cross-encoder: where in each chunk the document begins
 
     @property
     def decodes(self) -> int:

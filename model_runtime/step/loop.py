@@ -14,7 +14,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from model_runtime.cache.manager import CacheManager
 from model_runtime.sampling.draws import Draw
@@ -29,6 +31,7 @@ class Output(NamedTuple):
     tokens: list[int]  # for each draw
     scores: dict[int, Score]  # by draw, for those that want logprobs
     prompt_scores: list[list[Score]]  # for each scoring
+    pooled: NDArray[np.float32] | None = None  # for each sequence
 
 
 Take = Callable[[Output], None]
@@ -89,6 +92,7 @@ class StepLoop:
         drawn = self._sampler.sample(forward.logits, step.rows, step.draws)
         self._runner.feed_back(drawn)
         tokens, scored = drawn.tokens.to("cpu", non_blocking=True), drawn.scores
+        pooled = None if forward.pooled is None else forward.pooled.to("cpu", non_blocking=True)
         done = torch.cuda.current_stream().record_event() if forward.logits.is_cuda else None
         prompt_scores = forward.prompt_scores  # and not the logits, which are large
 
@@ -99,6 +103,7 @@ class StepLoop:
                 tokens.tolist(),
                 {i: s for draws, part in scored for i, s in zip(draws, part.read(), strict=True)},
                 [[s for piece in pieces for s in piece.read()] for pieces in prompt_scores],
+                None if pooled is None else pooled.numpy(),
             )
             for take in takes:
                 take(output)

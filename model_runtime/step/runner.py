@@ -45,6 +45,7 @@ from model_specs.sparse_patterns import load_patterns
 from model_specs.spec import ModelSpec
 from model_specs.step_sizes import (
     COPIED_ROWS,
+    StepSizes,
     activation_bytes,
     efficient_sequences,
     logit_bytes,
@@ -67,6 +68,20 @@ _STATE_SIZES = {16, 32, 64, 128}
 class Forward(NamedTuple):
     logits: Tensor  # [sequences, vocabulary]
     prompt_scores: list[list[DeviceScores]]  # in pieces, for each of the batch's scorings
+    pooled: Tensor | None = None  # [sequences, size], from a model that embeds or scores
+
+
+def settle(
+    config: Config, placement: Placement, tp: TensorParallel
+) -> tuple[ModelSpec, torch.dtype, StepSizes, Kernels]:
+    """What the settings come to on this rank's device. Refuses a model that cannot run there."""
+    device = describe_device(placement, tp)
+    spec = widen_without_fp8(config, load_spec(config), device)
+    check_format(config, spec, device)
+    dtype: torch.dtype = getattr(torch, choose_dtype(config, spec, device))
+    check_fits(config, spec, tp.size, device)
+    sizes = step_sizes(config, spec, tp.size, device)
+    return spec, dtype, sizes, _choose_kernels(spec, tp, dtype)
 
 
 class Runner:
@@ -81,12 +96,8 @@ class Runner:
 
     def __init__(self, config: Config, placement: Placement, tp: TensorParallel) -> None:
         self.config, self.placement, self.tp = config, placement, tp
-        device = describe_device(placement, tp)
-        self.spec = spec = widen_without_fp8(config, load_spec(config), device)
-        check_format(config, spec, device)
-        self.dtype: torch.dtype = getattr(torch, choose_dtype(config, spec, device))
-        check_fits(config, spec, tp.size, device)
-        self.sizes = step_sizes(config, spec, tp.size, device)
+        spec, self.dtype, self.sizes, self.kernels = settle(config, placement, tp)
+        self.spec = spec
         self._groups = layer_groups(spec)
         kv_dtype = FP8 if config.kv_dtype == "fp8" else self.dtype
         state = state_group(spec, self.dtype.itemsize)
@@ -94,7 +105,6 @@ class Runner:
             self._groups, config.kv_block_size, kv_dtype, tp.size, tp.rank, state
         )
         self.pagings, self.state_paging = self._shapes.pagings, self._shapes.state_paging
-        self.kernels = _choose_kernels(spec, tp, self.dtype)
         patterns = load_patterns(config, spec)
         if spec.fallback:
             from model_runtime.models.fallback.load import load_fallback  # it imports transformers
@@ -175,6 +185,9 @@ class Runner:
             self._launch = self._load(batch, images)
         inputs, hidden = self._launch.inputs, self._launch.run()
         self._expert_use.step_queued(len(self._batch.tokens))
+        return self._output(batch, inputs, hidden)
+
+    def _output(self, batch: Batch, inputs: Inputs, hidden: Tensor) -> Forward:
         scores = list(map(partial(self._score, hidden), batch.scorings))
         return Forward(self.model.logits(hidden[inputs.last_tokens] if scores else hidden), scores)
 
@@ -292,7 +305,7 @@ class Runner:
             lengths = [min(length, self.spec.context) for length in lengths]
             tables = list(map(table, lengths))
             batch = Batch([0] * (len(lengths) + 1), lengths, tables, [2])
-            logits = self.model.logits(run(batch))
+            hidden = run(batch)
             if overlaps:
                 run(batch, overlaps=True)
         if (size := 2 * WORTH_FLAT) <= self.spec.context:  # even with no flat copy: ranks go alike
@@ -304,9 +317,12 @@ class Runner:
             for halvings in range(self._most_tokens.bit_length() - 1):
                 pairs = self._most_tokens >> (halvings + 1)
                 run(Batch([0, 0] * pairs, [2] * pairs, [table(2)] * pairs, [2] * pairs))
+        if not self.spec.generates:
+            return
         zeros = torch.zeros(2, 2, dtype=torch.int32, device=self.tp.device)
         ones = torch.ones(2, device=self.tp.device)
         masks = zeros.new_full((2, -(-self.spec.vocab_size // 32)), -1)
+        logits = self.model.logits(hidden)
         for values in (logits, logits.float().contiguous()):
             self.kernels.sample(values, zeros[0], ones, ones, -ones, zeros)
             self.kernels.mask_logits(values, zeros[0], masks)

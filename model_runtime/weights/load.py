@@ -1,6 +1,7 @@
 """Builds one rank's model, and fills in the weights that its layers declare."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from msgspec.structs import replace
@@ -13,13 +14,16 @@ from model_runtime.models.decoder import Model
 from model_runtime.tensor_parallel import TensorParallel
 from model_runtime.weights.adapter import Adapter
 from model_runtime.weights.checkpoint import Checkpoint
-from model_runtime.weights.declared import Shard, Stored, Weighted
+from model_runtime.weights.declared import Weighted
 from model_runtime.weights.formats.plain import PLAIN
+from model_runtime.weights.module_files import Read, with_module_files
 from model_runtime.weights.random_weights import RandomWeights
 from model_specs.files import find_model
 from model_specs.sparse_patterns import Pattern
 from model_specs.spec import ModelSpec
 from protocol.config import Config
+
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 def load_model(
@@ -33,12 +37,25 @@ def load_model(
     patterns: list[list[Pattern]] | None = None,
 ) -> Model:
     """See `Build` for the last two."""
+    return load_weights(Model, config, spec, tp, kernels, dtype, fused=fused, patterns=patterns)
 
-    def build(
-        tied: bool, is_stored: Callable[[str], bool], read: Callable[[Shard], Stored]
-    ) -> Model:
+
+def load_weights(
+    make: Callable[[Build], _Module],
+    config: Config,
+    spec: ModelSpec,
+    tp: TensorParallel,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    *,
+    fused: bool,
+    patterns: list[list[Pattern]] | None = None,
+) -> _Module:
+    """Likewise for any kind of model that declares its weights."""
+
+    def build(tied: bool, is_stored: Callable[[str], bool], read: Read) -> _Module:
         own = replace(spec, tied_embeddings=tied)
-        model = Model(Build(own, tp, kernels, dtype, fused, is_stored, patterns))
+        model = make(Build(own, tp, kernels, dtype, fused, is_stored, patterns))
         _load(model, read, dtype)
         return model.requires_grad_(False).eval()
 
@@ -49,7 +66,8 @@ def load_model(
     base = Checkpoint(files, spec, tp.device)
     adapter = Adapter(files, spec, base, tp.device) if files.adapter else None
     tied = base.tied and not (adapter and adapter.changes_vocabulary)
-    model = build(tied, base.__contains__, (adapter or base).read)
+    read = with_module_files((adapter or base).read, files.base, spec, tp.device)
+    model = build(tied, base.__contains__, read)
     if tp.rank == 0:  # only rank 0 reads every tensor
         base.check_all_read(spec)
         if adapter:
@@ -57,7 +75,7 @@ def load_model(
     return model
 
 
-def _load(module: nn.Module, read: Callable[[Shard], Stored], dtype: torch.dtype) -> None:
+def _load(module: nn.Module, read: Read, dtype: torch.dtype) -> None:
     for child in module.children():
         _load(child, read, dtype)
     if isinstance(module, Weighted):

@@ -36,7 +36,7 @@ def _distribution(name: str, spec: ModelSpec) -> tuple[float, float]:
         return spec.head_size**-0.5, 0.002
     if own := _DELTA_NET.get(name.partition(".linear_attn.")[2]):
         return own
-    if "norm" in name or name.endswith(("scale", "layer_scalar")):
+    if "norm" in name or name.endswith(("scale", "layer_scalar", "LayerNorm.weight")):
         return 1.0 - spec.norm_offset, 0.02
     return 0.0, 0.2 if name.endswith("experts.down_proj") else 0.02
 

@@ -15,6 +15,7 @@ from splitbatch._cli.output import Output, OutputError, RemoteOutput
 from splitbatch._cli.pilot import has_more_rows
 from splitbatch._cli.source import open_source
 from splitbatch._cli.terminal import say
+from splitbatch._tables.files import format_of
 from splitbatch._tables.options import JobOptions
 from splitbatch._tables.shards import Shard
 from splitbatch._tables.writing import write_results
@@ -69,7 +70,8 @@ class Delivery:
         try:
             self.refuse_other_shard()
             with output.open() as file:
-                rows = store.results(job.id)
+                as_table = format_of(output.name) not in (None, "jsonl")
+                rows = store.results(job.id, as_base64=as_table)
                 write_results(rows, self.table, file, output.name, self.escape_formulas)
         except OSError as error:
             cause = error if isinstance(error, OutputError) else output.failure(error)

@@ -20,6 +20,7 @@ from splitbatch._tables.options import JobOptions
     "model",
     "revision",
     "adapter",
+    "task",
     "generation_config",
     "reply_format",
     "model_code",

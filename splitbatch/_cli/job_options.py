@@ -32,6 +32,9 @@ def _job_options(
     system: Annotated[str | None, _text("TEXT|@FILE", "The system message, in Jinja too.")] = None,
     choices: Annotated[str | None, _text("A,B,C|@FILE", "Every answer is one of these.")] = None,
     schema: Annotated[str | None, _text("FILE", "Every answer fits this JSON schema.")] = None,
+    embed: Annotated[
+        bool, typer.Option("--embed", help="Embed each row's text instead of answering it.")
+    ] = False,
     fields: Annotated[
         list[str] | None,
         typer.Option(
@@ -56,6 +59,7 @@ def _job_options(
         system=_text_or_file("--system", system),
         schema=None if schema is None else _schema(schema),
         choices=None if choices is None else _choices(choices),
+        embed=embed,
         fields=dict(map(_field, fields or [])),
         id_column=id_column,
         layout=Layout(

@@ -1,5 +1,7 @@
 """What a trial on a few rows shows, and what it says about the whole job."""
 
+from array import array
+from base64 import b64decode
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, islice
 from pathlib import Path
@@ -45,6 +47,9 @@ def examples(config: Config, requests: Path, output: Iterable[bytes]) -> Iterato
             match row["response"]["body"]:
                 case {"output": items, "status": status}:
                     choice = chat_choice(items, status)
+                case body if "choices" not in body:
+                    yield f"  {_pooled(body)}"
+                    continue
                 case body:
                     choice = body["choices"][0]
             cut = " (cut off)" if choice["finish_reason"] == "length" else ""
@@ -63,6 +68,17 @@ def _answer(choice: dict[str, Any]) -> str:
     calls = [call["function"] for call in choice["message"].get("tool_calls", [])]
     said = [choice["message"]["content"], *(f"{c['name']}({c['arguments']})" for c in calls)]
     return " ".join(filter(None, said))
+
+
+def _pooled(body: dict[str, Any]) -> str:
+    items = sorted(body.get("data") or body["results"], key=lambda item: item["index"])
+    if (vector := items[0].get("embedding")) is None:
+        scores = (item.get("score", item.get("relevance_score")) for item in items)
+        return f"scores: {_clipped(', '.join(f'{score:.4g}' for score in scores))}"
+    if isinstance(vector, str):
+        vector = array("f", b64decode(vector))
+    start = ", ".join(f"{number:.4f}" for number in vector[:4])
+    return f"embedding: {count(len(vector), 'number')}, starting with {start}"
 
 
 def _clipped(text: str) -> str:

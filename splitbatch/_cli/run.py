@@ -11,6 +11,7 @@ from jobs.api.objects import batch_object
 from jobs.input.reader import check_usable, read_rows
 from jobs.records import Job, Totals
 from jobs.validation.rows import RowParser
+from model_specs.load import load_spec
 from protocol.config import Config, Placement
 from protocol.errors import UsageError
 from splitbatch._cli import views
@@ -27,6 +28,7 @@ from splitbatch._launch import preflight
 from splitbatch._launch.cluster import Cluster, launch
 from splitbatch._launch.supervisor import LaunchError
 from splitbatch._tables.files import would_find
+from splitbatch._tables.job_fields import check_task
 from splitbatch._tables.options import JobOptions
 from splitbatch._tables.writing import check_writable
 
@@ -69,6 +71,7 @@ def run_job(
             check_writable(table, output.name)
             _warn_if_no_request(config, rows)
             config, placements = preflight.plan_cluster(config)
+            check_task(options, load_spec(config))
             piped = output.identity == "-" or any(file.is_piped for file in source.files)
             name = "stdin" if location == "-" else location
             saved = SavedRun(
@@ -186,16 +189,25 @@ def _follow(cluster: Cluster, saved: SavedRun, job: Job) -> Job:
 
 def _estimate(job: Job, whole: int, figures: dict[str, float]) -> Estimate:
     worked = figures["completion_tokens"] > figures["resumed_completion_tokens"]
+    worked |= _only_read_prompts(figures)
     computed = int(figures["rows"] - figures["resumed_rows"]) if worked else 0
     return Estimate.of_job(batch_object(job), whole, computed, figures["job_seconds"])
 
 
 def _pace(figures: dict[str, float]) -> str:
     tokens = figures["completion_tokens"] - figures["resumed_completion_tokens"]
-    if not tokens:
+    done, unit = tokens, "output tokens"
+    if _only_read_prompts(figures):
+        done, unit = figures["rows"] - figures["resumed_rows"], "rows"
+    if not done:
         return "no new tokens"
     seconds = figures["job_seconds"]
     return (
-        f"{tokens / seconds:,.0f} output tokens/s for {duration(seconds)}, "
+        f"{done / seconds:,.0f} {unit}/s for {duration(seconds)}, "
         f"after {duration(figures['startup_seconds'])} of start-up"
     )
+
+
+def _only_read_prompts(figures: dict[str, float]) -> bool:
+    """As a job that embeds or scores does."""
+    return figures["prompt_tokens"] > 0 and not figures["completion_tokens"]

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from jobs.api.listener import listen, url_of
 from jobs.progress import MemoryProgress, Progress, RedisProgress
 from jobs.store import JobStore
+from model_specs.load import load_spec
 from protocol.config import Config, Placement
 from protocol.errors import UsageError
 from splitbatch._launch import health, preflight, redis_server
@@ -80,6 +81,7 @@ class Cluster:
         self._worker_health = health.WorkerHealth(self.progress)
         self._coordinator: LocalProcess | None = None
         self._roles: dict[str, str] = {}
+        self._stages = {"prefill", "decode"} if load_spec(config).generates else {"prefill"}
         self._stopping = threading.Event()
         self._pool = ThreadPoolExecutor()
         self._threads: dict[str, Future[None]] = {}
@@ -119,7 +121,7 @@ class Cluster:
     def can_finish_rows(self) -> bool:
         """False once so many groups have drained that a stage has none left."""
         roles = {self._roles.get(child.name) for child in list(self._supervisor.children)}
-        return bool(roles & {"both", "flexible"}) or roles >= {"prefill", "decode"}
+        return bool(roles & {"both", "flexible"}) or roles >= self._stages
 
     def stop(self) -> None:
         self._stopping.set()

@@ -23,10 +23,11 @@ def _has_fixed_pools(config: Config) -> bool:
     return sized
 
 
-def plan(config: Config, devices: list[str], cores: int) -> list[Placement]:
+def plan(config: Config, devices: list[str], cores: int, generates: bool = True) -> list[Placement]:
     if config.kv_transport == "cuda-ipc" and devices == ["cpu"]:
         raise UsageError("--kv-transport cuda-ipc needs a GPU")
-    return deal(_groups(config, len(devices)), devices, cores)
+    groups = (_groups if generates else _prefill_groups)(config, len(devices))
+    return deal(groups, devices, cores)
 
 
 def deal(groups: list[tuple[Role, int]], devices: list[str], cores: int) -> list[Placement]:
@@ -52,6 +53,12 @@ def worker_arguments(placement: Placement) -> list[str]:
     arguments = ["worker", "--role", placement.role, "--group", placement.group]
     arguments += ["--memory-share", str(placement.memory_share)]
     return arguments + (["--threads", str(placement.threads)] if placement.threads else [])
+
+
+def _prefill_groups(config: Config, devices: int) -> list[tuple[Role, int]]:
+    """For a model that only embeds or scores, which leaves a decode pool nothing to do."""
+    tp = config.prefill_tp if _has_fixed_pools(config) else config.tp
+    return [("prefill", tp)] * (config.prefill or max(1, devices // tp))
 
 
 def _groups(config: Config, devices: int) -> list[tuple[Role, int]]:

@@ -47,7 +47,7 @@ def plan_groups(config: Config) -> tuple[Config, list[Placement]]:
 
 
 def _plan_here(config: Config) -> list[Placement]:
-    return plan(config, find_devices(config), count_cores())
+    return plan(config, find_devices(config), count_cores(), load_spec(config).generates)
 
 
 def _plan_on_ray(config: Config) -> list[Placement]:
@@ -60,7 +60,8 @@ def _plan_on_ray(config: Config) -> list[Placement]:
     from splitbatch._launch.on_ray import driver
 
     driver.connect(config.ray_address)
-    return reservations.leave_gpus_to_ray(reservations.plan_on(config, driver.nodes()))
+    placements = reservations.plan_on(config, driver.nodes(), load_spec(config).generates)
+    return reservations.leave_gpus_to_ray(placements)
 
 
 def check_model(config: Config, placements: list[Placement]) -> None:

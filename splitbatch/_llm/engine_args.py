@@ -13,6 +13,12 @@ _VALUES = {
     "generation_config": {"auto": "model", "vllm": "ignore"},
     "kv_dtype": {"fp8_e4m3": "fp8"},
 }
+# vLLM's ways to say what a model is run for. With "auto", its own files decide.
+_TASKS = {
+    "convert": {"auto": "auto", "none": "auto", "embed": "embed"},
+    "runner": {"auto": "auto", "generate": "generate", "pooling": "auto"},
+    "task": {"embedding": "embed"} | {x: x for x in ("auto", "generate", "embed", "score")},
+}
 _VARIABLES = {"download_dir": "HF_HUB_CACHE", "hf_token": "HF_TOKEN"}
 # A checkpoint's own config says that it is in one of these.
 _STORED_FORMATS = ("awq", "awq_marlin", "compressed-tensors", "gptq", "gptq_marlin")
@@ -32,7 +38,6 @@ _WITHOUT_EFFECT = """
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "calculate_kv_scales": (False,),
     "chat_template": (),
-    "convert": ("auto", "none"),
     "disable_sliding_window": (False,),
     "hf_overrides": ({},),
     "logits_processors": ([],),
@@ -43,9 +48,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "reasoning_parser": ("",),
     "rope_scaling": ({},),
     "rope_theta": (),
-    "runner": ("auto", "generate"),
     "structured_outputs_config": ({},),
-    "task": ("auto", "generate"),
     "tokenizer_mode": ("auto", "hf", "slow"),
 }
 
@@ -60,6 +63,7 @@ def translate(arguments: dict[str, Any]) -> EngineArgs:
     """None is an argument's default, as it is in vLLM."""
     found = EngineArgs({}, {}, [])
     unsupported = _UNSUPPORTED | {
+        **{name: tuple(values) for name, values in _TASKS.items()},
         "tokenizer": (arguments["model"],),
         "tokenizer_revision": (arguments.get("revision"),),
     }
@@ -69,6 +73,8 @@ def translate(arguments: dict[str, Any]) -> EngineArgs:
         if name in unsupported:
             if value not in unsupported[name]:
                 raise ValueError(f"{name}={value!r} is not supported, and would change answers")
+            if name in _TASKS and _TASKS[name][value] != "auto":
+                _set(found.settings, "task", _TASKS[name][value])
         elif name in _VARIABLES:
             if not isinstance(value, bool):  # hf_token=True is the saved token, as by default
                 found.variables[_VARIABLES[name]] = str(value)

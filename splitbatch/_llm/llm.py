@@ -13,7 +13,8 @@ from splitbatch._llm.host_process import HostProcess
 from splitbatch._llm.messages import Started
 from splitbatch._llm.progress_bar import UseTqdm, is_watched, progress_bar
 from splitbatch.inputs import PromptType
-from splitbatch.outputs import RequestOutput
+from splitbatch.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
+from splitbatch.pooling_params import PoolingParams
 from splitbatch.sampling_params import SamplingParams
 
 Table = TypeVar("Table")
@@ -114,6 +115,44 @@ class LLM:
         chats = requests.conversation_list(messages)
         return self._generate(chats, chat, sampling_params, tokenization_kwargs, use_tqdm)
 
+    def embed(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: UseTqdm = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        prompt_name: str | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """A vector for each text. `prompt_name` puts one of the model's own prompts before it."""
+        _refuse(lora_request=lora_request)
+        fields = {"truncate_prompt_tokens": truncate_prompt_tokens, "prompt_name": prompt_name}
+        fields |= requests.tokenization_fields(tokenization_kwargs)
+        return self._pool("embed", requests.prompt_list(prompts), pooling_params, fields, use_tqdm)
+
+    def score(
+        self,
+        data_1: str | Iterable[str],
+        data_2: str | Iterable[str],
+        /,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: UseTqdm = True,
+        pooling_params: PoolingParams | None = None,
+        lora_request: None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        chat_template: None = None,
+        instruction: str | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Scores one query with each document, or each of as many queries with its own."""
+        _refuse(lora_request=lora_request, chat_template=chat_template)
+        fields = {"truncate_prompt_tokens": truncate_prompt_tokens, "instruction": instruction}
+        fields |= requests.tokenization_fields(tokenization_kwargs)
+        pairs = requests.pair_list(data_1, data_2)
+        return self._pool("score", pairs, pooling_params, fields, use_tqdm)
+
     def map(
         self,
         table: Table,
@@ -122,6 +161,7 @@ class LLM:
         system: str | None = None,
         choices: Iterable[str] | None = None,
         schema: Any = None,
+        embed: bool = False,
         sampling_params: SamplingParams | None = None,
         use_tqdm: UseTqdm = True,
         **fields: Any,
@@ -130,7 +170,8 @@ class LLM:
 
         It takes a pandas or Polars frame, an Arrow table or a list of dicts, and returns a new one
         of that kind, with the answer columns added. `schema` is a JSON schema or a Pydantic model,
-        and `fields` are request fields, such as `temperature=0`.
+        and `fields` are request fields, such as `temperature=0`. With `embed`, the column is
+        `embedding`.
         """
         from splitbatch._llm.frames import frame_of  # pyarrow is slow to import
 
@@ -138,7 +179,7 @@ class LLM:
         if not (len(frame) or frame.names()):  # an empty list has no columns to check
             return copy.copy(table)
         options = requests.job_options(template, system, choices, schema, sampling_params, fields)
-        request = {"call": "map", "names": frame.names(), "options": options}
+        request = {"call": "map", "names": frame.names(), "options": options | {"embed": embed}}
         [answers] = self._run(request, len(frame), use_tqdm, stacklevel=3, on_ask=frame.encode)
         return cast(Table, frame.with_answers(answers))
 
@@ -178,8 +219,24 @@ class LLM:
         if not prompts:
             return []
         request = {"call": "generate", "prompts": prompts, "chat": chat, "settings": settings}
-        parts = self._run(request, len(prompts), use_tqdm, stacklevel=4)
-        outputs: list[RequestOutput] = [output for part in parts for output in part]
+        return self._numbered(self._run(request, len(prompts), use_tqdm, stacklevel=4))
+
+    def _pool(
+        self,
+        task: str,
+        inputs: list[Any],
+        params: PoolingParams | Sequence[PoolingParams] | None,
+        fields: dict[str, Any],
+        use_tqdm: UseTqdm,
+    ) -> list[Any]:
+        settings = requests.pooling_settings(params, len(inputs), fields)
+        if not inputs:
+            return []
+        request = {"call": "pool", "task": task, "inputs": inputs, "settings": settings}
+        return self._numbered(self._run(request, len(inputs), use_tqdm, stacklevel=4))
+
+    def _numbered(self, parts: list[Any]) -> list[Any]:
+        outputs = [output for part in parts for output in part]
         for output in outputs:
             output.request_id = str(next(self._request_ids))
         return outputs

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from itertools import cycle
 from numbers import Integral
 from typing import Any
 
+from splitbatch.pooling_params import PoolingParams
 from splitbatch.sampling_params import SamplingParams
 
 Json = dict[str, Any]
@@ -55,6 +57,34 @@ def conversation_list(messages: Any) -> list[list[Any]]:
         if isinstance(conversation, str) or not isinstance(conversation, Iterable):
             raise TypeError(f"chat {number} is not a list of messages, but {conversation!r:.80}")
     return [list(conversation) for conversation in messages]
+
+
+def pair_list(queries: Any, documents: Any) -> list[tuple[str, str]]:
+    """One query goes with every document, and several with one each."""
+    queries, documents = prompt_list(queries), prompt_list(documents)
+    if not all(isinstance(text, str) for text in (*queries, *documents)):
+        raise TypeError("score takes texts, and not token ids")
+    if len(queries) not in (1, len(documents)):
+        raise ValueError(
+            f"there are {len(queries)} queries and {len(documents)} documents; "
+            "give one query, or one for each document"
+        )
+    return list(zip(cycle(queries), documents))
+
+
+def pooling_settings(
+    params: PoolingParams | Iterable[PoolingParams] | None, inputs: int, extra: Json
+) -> list[Json]:
+    """The fields of all inputs, or of each."""
+    listed = list(params) if isinstance(params, Iterable) else [params or PoolingParams()]
+    if not all(isinstance(each, PoolingParams) for each in listed):
+        raise TypeError("pooling_params must be splitbatch's PoolingParams, or a list of them")
+    if isinstance(params, Iterable) and len(listed) != inputs:
+        raise ValueError(f"there are {inputs} inputs, but {len(listed)} pooling_params")
+    return [
+        {name: x for name, x in (*asdict(each).items(), *extra.items()) if x is not None}
+        for each in listed
+    ]
 
 
 def settings_list(

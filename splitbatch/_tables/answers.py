@@ -2,7 +2,7 @@
 
 import tempfile
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import IO, Any
 
@@ -12,11 +12,12 @@ import pyarrow as pa
 from jobs.records import StoreError
 from jobs.store.responses import chat_choice
 from protocol.errors import Failure
-from splitbatch._tables import shards
+from splitbatch._tables import shards, vectors
 from splitbatch._tables.cells import FAULT, take
 from splitbatch._tables.lines import whole_lines
 from splitbatch._tables.properties import parse_answer, property_cells, property_types
 from splitbatch._tables.suffixes import distinct
+from splitbatch._tables.vectors import Item, PooledColumns, by_row
 
 _NULL = msgspec.Raw(b"null")
 
@@ -45,6 +46,8 @@ class _Usage(msgspec.Struct, gc=False):
 class _Body(msgspec.Struct, gc=False):
     choices: list[_Choice] = []
     usage: _Usage = msgspec.field(default_factory=_Usage)
+    data: Sequence[Item] = ()  # vectors or scores
+    results: Sequence[Item] = ()  # a rerank's
     # A response has these in place of choices.
     output: list[dict[str, Any]] | None = None
     status: str = ""
@@ -79,6 +82,7 @@ _SPOOLED = pa.schema(
     | dict.fromkeys(_OF_CHOICE, pa.list_(pa.string()))
     | _OF_ROW
     | {shards.COLUMN: pa.string()}
+    | vectors.SPOOLED
 )
 _decode_lines = msgspec.json.Decoder(_OutputRow).decode_lines
 
@@ -88,13 +92,14 @@ def with_answers(
     output: Iterable[bytes],
     schema: Mapping[str, Any] | None = None,
     n: int = 1,
+    embed: bool = False,
 ) -> pa.RecordBatchReader:
     """The records' columns, or with none `custom_id`, and then the answer columns.
 
     `output` is the job's output rows as JSONL, in chunks of any size. A record without an output
     row is left out. `schema` and `n` are the job's, if it has them for all rows.
     """
-    answers = _Answers(output, property_types(schema) if schema else {}, n > 1)
+    answers = _Answers(output, property_types(schema) if schema else {}, n > 1, embed)
     own = [f for f in records.schema if f.name != FAULT.name] if records else []
     fields = [*(own if records else [_SPOOLED.field("custom_id")]), *answers.fields()]
     names = distinct([field.name for field in fields])
@@ -132,16 +137,23 @@ class _Answers:
     """Which columns there are is known only after the last row, so all wait in a temporary file."""
 
     def __init__(
-        self, output: Iterable[bytes], properties: dict[str, pa.DataType], as_lists: bool
+        self,
+        output: Iterable[bytes],
+        properties: dict[str, pa.DataType],
+        as_lists: bool,
+        embed: bool,
     ) -> None:
         self._properties, self._as_lists = properties, as_lists
         self._unused = set(_OPTIONAL)
+        self._pooled, self._has_choices = PooledColumns(embed), False
         self._last: list[str] = []  # a shard's marks follow all other columns
         self._spool: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115 (`batches` closes it)
         packed = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
         with pa.ipc.new_stream(self._spool, _SPOOLED, options=packed) as writer:
             for lines in whole_lines(output):
                 writer.write(self._gather(_decode_lines(lines)))
+        if self._pooled.names and not self._has_choices:
+            self._unused |= {*_OF_CHOICE, "completion_tokens"}
 
     def _gather(self, rows: list[_OutputRow]) -> pa.RecordBatch:
         bodies = [row.response.body if row.response else _Body() for row in rows]
@@ -156,6 +168,7 @@ class _Answers:
             "finish_reason": [c.finish_reason for c in choices],
         }
         sizes = [len(body.choices) for body in bodies]
+        self._has_choices |= bool(choices)
         self._as_lists |= max(sizes, default=0) > 1
         self._unused = {name for name in self._unused if not any(cells[name])}
         offsets = pa.array([0, *accumulate(sizes)], pa.int32())
@@ -171,6 +184,7 @@ class _Answers:
             [body.usage.completion_tokens for body in bodies],
             [row.error and f"{row.error.code}: {row.error.message}" for row in rows],
             [row.shard for row in rows],
+            *self._pooled.gather([body.data or body.results for body in bodies]),
         ]
         if rows and rows[0].shard:
             self._last = [shards.COLUMN]
@@ -184,31 +198,25 @@ class _Answers:
     def fields(self) -> list[pa.Field]:
         empty = pa.RecordBatch.from_pylist([], _SPOOLED)
         names = [name for name in _OF_CHOICE if name not in self._unused]
-        names += [*_OF_ROW, *(f"answer.{name}" for name in self._properties), *self._last]
+        names += [*self._pooled.names, *(name for name in _OF_ROW if name not in self._unused)]
+        names += [*(f"answer.{name}" for name in self._properties), *self._last]
         return [pa.field(n, c.type) for n, c in zip(names, self.columns(empty), strict=True)]
 
     def columns(self, batch: pa.RecordBatch) -> list[pa.Array]:
         answers = batch["answer"]
         columns = [
-            self._by_row(answers, batch[name].flatten().cast(kind))
+            by_row(answers, batch[name].flatten().cast(kind), self._as_lists)
             for name, kind in _OF_CHOICE.items()
             if name not in self._unused
         ]
-        columns += [batch[name] for name in _OF_ROW]
+        columns += self._pooled.columns(batch)
+        columns += [batch[name] for name in _OF_ROW if name not in self._unused]
         if self._properties:
             objects = [parse_answer(text) for text in answers.flatten().to_pylist()]
             for name, kind in self._properties.items():
                 cells = property_cells([each.get(name) for each in objects], kind)
-                columns.append(self._by_row(answers, cells))
+                columns.append(by_row(answers, cells, self._as_lists))
         return columns + [batch[name] for name in self._last]
-
-    def _by_row(self, answers: pa.ListArray, cells: pa.Array) -> pa.Array:
-        """From a cell for each choice to one for each row, which is null if the row failed."""
-        offsets, failed = answers.offsets.to_numpy(), answers.is_null()
-        offsets = offsets - offsets[0]
-        if self._as_lists:
-            return pa.ListArray.from_arrays(offsets, cells, mask=failed)
-        return cells.take(pa.array(offsets[:-1], mask=failed.to_numpy(zero_copy_only=False)))
 
 
 def _as_chat(response: _Body) -> _Body:

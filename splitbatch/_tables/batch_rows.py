@@ -41,7 +41,7 @@ class BatchRows(Input):
 
     def _rows(self) -> Iterator[tuple[int, Json]]:
         defaults, system = job_fields(self.options), self._system()
-        if own := defaults.keys() & {"messages", "url"}:
+        if own := self.options.fields.keys() & {"messages", "url"}:
             raise UsageError(f"{min(own)} can be set for a whole job only with --template")
         if len(self.files) == 1:
             check_usable(self.files[0].path, self._max_bytes)

@@ -5,17 +5,23 @@ import json
 import msgspec
 
 from jobs.input.reader import RawRow
-from jobs.validation import constraints, dialects
-from jobs.validation.fields import Json
+from jobs.validation import constraints, dialects, pooled
+from jobs.validation.fields import ChatBody, CompletionBody, Json
 from jobs.validation.responses import request as responses
 from jobs.validation.rows import RowParser
+from model_specs.spec import ModelSpec
 from protocol.errors import RowError, UsageError
+from protocol.requests import task_error
 from splitbatch._tables.options import JobOptions
 
 # A row that gives one field of a group has given them all.
 _GROUPS = constraints.FIELDS, frozenset({"max_tokens", "max_completion_tokens"})
 _A_CHAT: Json = {"messages": [{"role": "user", "content": "Hi"}]}
 _A_PROMPT: Json = {"prompt": "Hi"}
+_AN_INPUT: Json = {"url": pooled.EMBEDDINGS, "input": "Hi"}
+_A_PAIR: Json = {"query": "Hi", "documents": ["Hi"]}
+_POOLED_ONLY = {name for kind in pooled.BODIES.values() for name in kind.__struct_fields__}
+_POOLED_ONLY -= {*ChatBody.__struct_fields__, *CompletionBody.__struct_fields__}
 
 
 def job_fields(options: JobOptions) -> Json:
@@ -25,6 +31,16 @@ def job_fields(options: JobOptions) -> Json:
         raise UsageError(f"{min(own)} cannot be set for a whole job: each row has its own")
     if fields.keys() & {"system", "system_prompt"}:
         raise UsageError("a job's system message is set with --system")
+    if options.embed:
+        if options.system or options.schema is not None or options.choices is not None:
+            raise UsageError("--embed takes no --system, --schema or --choices")
+        if (
+            pooled.route({"url": fields.setdefault("url", pooled.EMBEDDINGS)}, {})
+            != pooled.EMBEDDINGS
+        ):
+            raise UsageError("--embed sets the url, so --set cannot")
+    elif pooled.route(fields, {}):
+        raise UsageError("a table is embedded with --embed; scores need batch rows or LLM.score")
     given = {"json": options.schema, "choice": options.choices}
     if wanted := {kind: value for kind, value in given.items() if value is not None}:
         if len(wanted) > 1 or not constraints.FIELDS.isdisjoint(fields):
@@ -39,6 +55,13 @@ def job_fields(options: JobOptions) -> Json:
     if "messages" not in fields:
         del translated["messages"]
     return translated
+
+
+def check_task(options: JobOptions, model: ModelSpec) -> None:
+    """Refuses the options if they give every row a task that the model cannot do."""
+    task = "embed" if options.embed else "generate"
+    if (options.embed or options.template is not None) and task not in model.tasks:
+        raise UsageError(str(task_error(task, model.tasks)))
 
 
 def is_chat(fields: Json) -> bool:
@@ -56,6 +79,11 @@ def _check(fields: Json, for_table: bool) -> None:
     if messages_field(fields) == "input":
         fields = _A_CHAT | fields
         prompts = [{"input": fields.pop("messages")}]
+    if pooled.route(fields, {}):
+        prompts = [{"input": "Hi"}]
+    elif not for_table and any(name in _POOLED_ONLY for name in fields):
+        is_for_vectors = fields.keys() <= set(pooled.EmbeddingBody.__struct_fields__)
+        prompts = [_AN_INPUT if is_for_vectors else _A_PAIR]
     parser = RowParser("", 0, 0)
     rows = [parser.parse(1, RawRow(1, p | fields)) for p in prompts[: 1 if for_table else 2]]
     if parser.unknown_fields:
@@ -81,6 +109,9 @@ def with_defaults(row: Json, defaults: Json, system: str | None) -> Json:
     body = row if bare else row["body"]
     if not isinstance(body, dict):
         return row
+    if "url" in defaults:  # from --embed
+        row = row | {"url": row.get("url") or defaults["url"]}
+        body = row if bare else body
     try:
         if responses.is_response(row, body):
             row = row | {"url": responses.URL}  # what showed it to be one may be renamed here

@@ -184,14 +184,15 @@ def _all_fields(parts: list[_Part]) -> list[pa.Field]:
         for field in part.fields:
             if field.name not in fields:
                 names.insert(place, field.name)
-            if field.name not in fields or pa.types.is_list(field.type):
+            untyped = field.name not in fields or pa.types.is_null(fields[field.name].type)
+            if untyped or pa.types.is_list(field.type):
                 fields[field.name] = field
             place = names.index(field.name) + 1
     return [fields[name] for name in names]
 
 
 def _fit(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    own, columns = set(batch.schema.names), []
+    own, columns = {x.name for x in batch.schema if not pa.types.is_null(x.type)}, []
     for field in schema:
         column = batch[field.name] if field.name in own else pa.nulls(len(batch), field.type)
         if pa.types.is_list(field.type) and column.type == field.type.value_type:

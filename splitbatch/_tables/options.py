@@ -23,6 +23,7 @@ class JobOptions(msgspec.Struct, frozen=True, kw_only=True):
     system: str | None = None
     schema: Mapping[str, Any] | None = None
     choices: Sequence[str] | None = None
+    embed: bool = False  # the rows ask for their text's vector
     fields: Mapping[str, Any] = {}  # for every row that does not give them
     id_column: str | None = None
     layout: Layout = Layout()

@@ -32,6 +32,9 @@ class RequestBuilder:
         self._is_chat, self._messages = is_chat(self._fields), messages_field(self._fields)
         if not self._is_chat and (options.system or self._turns):
             raise UsageError("a completions prompt takes no system message or other messages")
+        self._text_field = "input" if options.embed else "prompt"
+        if options.embed:  # vectors reach their column as bytes
+            self._fields["encoding_format"] = "base64"
         self._user = Template("--template", options.template, columns)
         self._system = Template("--system", options.system or "", columns)
         self.columns = self._user.columns | self._system.columns  # those that the templates read
@@ -83,7 +86,7 @@ class RequestBuilder:
 
     def _row(self, custom_id: str, text: str, system: str) -> Json:
         if not self._is_chat:
-            return {"custom_id": custom_id, "prompt": text, **self._fields}
+            return {"custom_id": custom_id, self._text_field: text, **self._fields}
         messages = [*self._turns, {"role": "user", "content": text}]
         if system:
             messages.insert(0, {"role": "system", "content": system})

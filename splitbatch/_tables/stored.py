@@ -28,6 +28,7 @@ class _Note(msgspec.Struct):
     schema: Any
     n: int
     shard: Shard | None = None
+    embed: bool = False
 
 
 def write(
@@ -37,7 +38,7 @@ def write(
     shard: Shard | None = None,
 ) -> Path:
     n = int(float(job_fields(options).get("n", 1)))
-    note = msgspec.json.encode(_Note(records is not None, options.schema, n, shard))
+    note = msgspec.json.encode(_Note(records is not None, options.schema, n, shard, options.embed))
     schema = records.schema if records else pa.schema([FAULT])
     schema = schema.with_metadata((schema.metadata or {}) | {_KEY: note})
     with path.open("wb") as file:
@@ -72,7 +73,8 @@ def answered(path: Path | None, output: Iterable[bytes]) -> pa.RecordBatchReader
     if path is None:
         return with_answers(None, output)
     note = _note(path)
-    return with_answers(read(path) if note.has_records else None, output, note.schema, note.n)
+    records = read(path) if note.has_records else None
+    return with_answers(records, output, note.schema, note.n, note.embed)
 
 
 def _note(path: Path) -> _Note:

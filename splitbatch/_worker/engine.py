@@ -30,6 +30,8 @@ class Assignment(NamedTuple):
 class Engine:
     """Every worker has both stages; its role decides which of them gets work."""
 
+    _prefill_type = PrefillScheduler
+
     def __init__(
         self,
         group: Group,
@@ -39,10 +41,11 @@ class Engine:
     ) -> None:
         """Another thread calls `wake` when an idle step loop may have work again."""
         runner = group.leader.runner
+        assert isinstance(runner, Runner)
         self._source, self._report = group.source, report
         config = runner.config
         self.cache = cache = _cache_manager(runner)
-        self.max_len = cache.longest(runner.spec.context)
+        self.pages, self.max_len = cache.total, cache.longest(runner.spec.context)
         self._held = HeldKv(cache, group)
         self._incoming = IncomingKv(cache, group, report)
         self._decode: DecodeScheduler = DecodeScheduler(
@@ -53,7 +56,7 @@ class Engine:
             max_sequences=runner.sizes.max_sequences,
             evict_held=lambda: self._prefill.evict(),
         )
-        self._prefill = PrefillScheduler(
+        self._prefill = self._prefill_type(
             cache,
             self._held,
             PromptImages(runner.images, runner.spec, cache, runner.sizes.prefill_chunk, wake),
@@ -65,6 +68,12 @@ class Engine:
         )
         sampler = Sampler(runner.kernels, grammars.fill, COPIED_ROWS)
         self.loop = StepLoop(runner, sampler, cache, [self._decode, self._prefill], group.announce)
+
+    def step(self) -> bool:
+        return self.loop.step()
+
+    def forget(self, last_stale: int) -> None:
+        self.cache.forget_all(last_stale)
 
     def add(self, assignment: Assignment) -> None:
         command, seq_group = assignment
@@ -108,9 +117,11 @@ class Engine:
 
 
 def _cache_manager(runner: Runner) -> CacheManager:
-    config = runner.config
+    config, pooling = runner.config, runner.spec.pooling
+    # A cached token has no hidden state to pool.
+    sharing = config.prefix_sharing and not (pooling and pooling.reads_every_token)
     pool = runner.pages, config.kv_block_size, runner.pagings
     if runner.state_paging:
-        return HybridCacheManager(*pool, runner.state_paging, config.prefix_sharing)
+        return HybridCacheManager(*pool, runner.state_paging, sharing)
     longest_dense = None if config.sparse_patterns is None else config.sparse_min_tokens
-    return CacheManager(*pool, config.prefix_sharing, longest_dense)
+    return CacheManager(*pool, sharing, longest_dense)

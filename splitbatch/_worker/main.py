@@ -12,13 +12,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import groupby, islice
 from queue import Empty, Queue, SimpleQueue
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from msgspec.structs import replace
 
 from decode_workers.handoffs import prepare_decode
 from kv_transfer.puller import Pulled
+from model_specs.load import load_spec
+from prefill_workers.pooled import PooledStep, PooledTasks, conclude_pooled, prepare_pooled
 from prefill_workers.prompts import prepare_prefill
 from protocol import messages as m
 from protocol.config import Config, Placement
@@ -27,24 +30,30 @@ from protocol.link import CoordinatorLink, control_endpoint
 from splitbatch._launch.commits import follow_cluster
 from splitbatch._worker.engine import Assignment, Engine
 from splitbatch._worker.group import Group
+from splitbatch._worker.pooling_engines import EncoderEngine, PoolingEngine
 from splitbatch._worker.tuning import avoid_pauses, within_openmp_limits
 from tokenization.grammars import Grammars
+from tokenization.pooled_inputs import PooledInputs
 from tokenization.prompts import encode_ahead
 from tokenization.sequences import ChoiceState
 
 log = logging.getLogger(__name__)
 
 _ENCODED_AT_ONCE = 64  # prompts: enough for all cores, without keeping the first ones waiting
+_POOLED_AT_ONCE = 512  # a step of an encoder takes about as many
 
-Incoming = Assignment | Pulled | m.Command | m.Failed | m.Applied | None  # None only wakes
+# None only wakes the step loop.
+Incoming = Assignment | PooledTasks | Pulled | m.Command | m.Failed | m.Applied | None
 # A Reset passes through all the queues, behind everything that it voids.
-Outgoing = m.Event | ChoiceState | m.Reset
+Outgoing = m.Event | ChoiceState | PooledStep | m.Reset
 
 
 def run_worker(config: Config, placement: Placement) -> NoReturn:
     """Raises if the group cannot start. Later it ends the process, with every rank."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     control_endpoint(config)  # a bad address should not cost a model load
+    if not load_spec(config).generates:  # there is nothing to decode
+        placement = replace(placement, role="prefill")
     Worker(config, within_openmp_limits(placement)).run()
 
 
@@ -61,23 +70,31 @@ class Worker:
         self._spec = group.leader.runner.spec
         self._tokenizer = group.leader.context.tokenizer
         self._grammars = Grammars(self._tokenizer, self._spec.vocab_size)
-        self._engine = engine = Engine(
-            group, self._grammars, self._reports.append, partial(self._inbox.put, None)
-        )
+        self._pooled = PooledInputs(self._tokenizer, self._spec) if self._spec.pooling else None
+        self._engine = engine = self._make_engine()
         hello = m.Hello(
             group=placement.group,
             role=placement.role,
             identity=group.leader.identity,
             pids=group.pids,
             source=group.source,
-            kv_blocks=engine.cache.total,
+            kv_blocks=engine.pages,
             max_len=engine.max_len,
             notes=self._spec.notes,
+            generates=self._spec.generates,
         )
         avoid_pauses()
         signal.signal(signal.SIGTERM, lambda *_: self._outbox.put([m.Draining()]))
-        log.info("connecting to the coordinator, with %d pages of KV", engine.cache.total)
+        log.info("connecting to the coordinator, with %d pages of KV", engine.pages)
         self._link = CoordinatorLink(config, hello, self._commands.put, self._load)
+
+    def _make_engine(self) -> Engine | EncoderEngine:
+        if self._spec.encoder:
+            return EncoderEngine(self._group, self._reports.append)
+        kind = PoolingEngine if self._spec.pooling else Engine
+        return kind(
+            self._group, self._grammars, self._reports.append, partial(self._inbox.put, None)
+        )
 
     def run(self) -> NoReturn:
         for part in (self._read, self._compile, self._write, self._watch):
@@ -103,7 +120,7 @@ class Worker:
                     self._handle(item)
             if aborted:
                 self._engine.abort(aborted.__contains__)
-            busy = self._engine.loop.step()
+            busy = self._engine.step()
             if self._reports or aborted:
                 self._outbox.put(self._reports.copy())
                 self._reports.clear()
@@ -117,26 +134,29 @@ class Worker:
             return
 
     def _handle(self, item: Incoming) -> None:
+        engine = self._engine
         match item:
-            case Assignment():
+            case Assignment() if isinstance(engine, Engine):
                 if item.seq_group.truncated:
                     self._reports.append(m.Truncated(item.seq_group.attempt))
-                self._engine.add(item)
-            case Pulled():
-                self._engine.pulled(item)
-            case m.Release(attempt):
-                self._engine.release(attempt)
+                engine.add(item)
+            case Pulled() if isinstance(engine, Engine):
+                engine.pulled(item)
+            case m.Release(attempt) if isinstance(engine, Engine):
+                engine.release(attempt)
+            case PooledTasks(tasks) if isinstance(engine, PoolingEngine | EncoderEngine):
+                engine.add_pooled(tasks)
             case m.Apply():
                 self._group.apply(item)
             case m.Forget(last_attempt):
-                self._engine.cache.forget_all(last_attempt)
+                engine.forget(last_attempt)
             case m.Failed() | m.Applied():
                 self._reports.append(item)
             case m.Reset(reason):
                 log.info("dropping all tasks: %s", reason)
-                self._engine.abort(lambda _: True)
+                engine.abort(lambda _: True)
                 # A Forget may have been lost. The answer to Hello says which attempts are stale.
-                self._engine.cache.forget_all(last_stale=-1)
+                engine.forget(last_stale=-1)
                 self._reports.append(item)
             case m.Dismiss(None):
                 self._group.exit(0)
@@ -148,8 +168,30 @@ class Worker:
     def _read(self) -> NoReturn:
         while True:
             commands = self._commands.get()
-            for first in range(0, len(commands), _ENCODED_AT_ONCE):
-                self._take_in(commands[first : first + _ENCODED_AT_ONCE])
+            if self._pooled:
+                self._take_in_pooled(commands, self._pooled)
+            else:
+                self._take_in_parts(commands)
+
+    def _take_in_pooled(self, commands: list[m.Command], inputs: PooledInputs) -> None:
+        """A model that does not generate gets every Prefill here, if only to refuse it."""
+        generates = self._spec.generates
+
+        def is_pooled(command: m.Command) -> bool:
+            return type(command) is m.Prefill and (
+                command.request.sampling.pooling is not None or not generates
+            )
+
+        for pooled, run in groupby(commands, is_pooled):
+            if not pooled:
+                self._take_in_parts(list(run))
+            while part := cast(list[m.Prefill], list(islice(run, _POOLED_AT_ONCE))):
+                for item in prepare_pooled(part, inputs, self._engine.max_len):
+                    self._inbox.put(item)
+
+    def _take_in_parts(self, commands: list[m.Command]) -> None:
+        for first in range(0, len(commands), _ENCODED_AT_ONCE):
+            self._take_in(commands[first : first + _ENCODED_AT_ONCE])
 
     def _take_in(self, commands: list[m.Command]) -> None:
         requests = [command.request for command in commands if isinstance(command, m.Prefill)]
@@ -214,6 +256,9 @@ class Worker:
                 if isinstance(item, m.Reset):
                     events = []
                     self._link.rejoin()
+                elif isinstance(item, PooledStep):
+                    assert self._spec.pooling
+                    events += conclude_pooled(item, self._spec.pooling)
                 else:
                     events.append(_conclude(item) if isinstance(item, ChoiceState) else item)
             self._link.send(events)

@@ -8,10 +8,14 @@ import torch
 from kv_transfer.puller import KvPuller
 from kv_transfer.server import KvServer
 from model_runtime.cache.pool import layout_of
+from model_runtime.step.encoder_runner import EncoderRunner
+from model_runtime.step.pooling_runner import PoolingRunner
 from model_runtime.step.runner import Runner
 from model_runtime.tensor_parallel import TensorParallel
 from model_specs.fingerprint import fingerprint
+from model_specs.load import load_spec
 from model_specs.sparse_patterns import sparse_settings
+from model_specs.spec import ModelSpec
 from protocol.identity import group_identity
 from protocol.messages import Apply
 from splitbatch._worker import orders
@@ -31,7 +35,7 @@ class Rank:
         log.info("joining the group as rank %d of %d", start.rank, placement.tp)
         tp = TensorParallel(config, placement, start.rank, start.rendezvous)
         log.info("loading the weights of %s on %s", config.model, tp.device)
-        self.runner = Runner(config, placement, tp)
+        self.runner = _runner_type(load_spec(config))(config, placement, tp)
         self.context = Context(placement.role, start.rank, placement.tp, config)
         load_plugins(self.runner.model, self.context)
         log.info("allocating the KV pool and preparing kernels")
@@ -48,6 +52,8 @@ class Rank:
         )
         self._threads = CpuThreads() if tp.device.type == "cpu" else None
         self.address = None
+        if not self.runner.spec.generates:  # so no KV leaves it, or comes to it
+            return
         if placement.role in ("prefill", "flexible"):
             self._server = KvServer(config, self.identity, pools)
             self.address = self._server.address
@@ -77,3 +83,9 @@ class Rank:
             case Apply(call, name):
                 answer = call_exposed(name, self.runner.model, self.context)
                 self._reply(orders.Answered(call, answer))
+
+
+def _runner_type(spec: ModelSpec) -> type[Runner | EncoderRunner]:
+    if spec.encoder:
+        return EncoderRunner
+    return PoolingRunner if spec.pooling else Runner

@@ -19,7 +19,7 @@ class NodeSize(NamedTuple):
     gpus: int
 
 
-def plan_on(config: Config, nodes: list[NodeSize]) -> list[Placement]:
+def plan_on(config: Config, nodes: list[NodeSize], generates: bool = True) -> list[Placement]:
     """The plan for a cluster that exists. The ranks of one group are on one node."""
     gpus = [min(node.gpus, node.cpus) for node in nodes]  # a rank reserves one of each
     most = max(gpus)
@@ -30,7 +30,7 @@ def plan_on(config: Config, nodes: list[NodeSize]) -> list[Placement]:
     if config.device == "cpu" or not most:
         # As if for the smallest node, so that any one of them can take over from the others.
         cores = min((node.cpus for node in nodes if node.cpus), default=1)
-        return plan(config, ["cpu"], cores)
+        return plan(config, ["cpu"], cores, generates)
     tp = max(config.tp, config.prefill_tp, config.decode_tp)
     if sum(gpus) > 1 and tp > most:
         raise UsageError(
@@ -39,7 +39,7 @@ def plan_on(config: Config, nodes: list[NodeSize]) -> list[Placement]:
         )
     unit = config.tp * math.gcd(config.prefill_tp, config.decode_tp)  # divides every group's size
     usable = sum(count - count % unit for count in gpus) or 1
-    placements = plan(config, [f"cuda:{index}" for index in range(usable)], cores=1)
+    placements = plan(config, [f"cuda:{index}" for index in range(usable)], 1, generates)
     wanted = sum(each.tp == tp and each.memory_share == 1 for each in placements)
     if wanted > (room := sum(count // tp for count in gpus)):
         raise UsageError(

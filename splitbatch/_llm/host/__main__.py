@@ -15,6 +15,7 @@ from splitbatch._cli.signals import on_stop
 from splitbatch._cli.terminal import log_to_terminal
 from splitbatch._llm.host.call import Call
 from splitbatch._llm.host.generation import generate
+from splitbatch._llm.host.pooling import pool
 from splitbatch._llm.host.session import Session, open_session
 
 _CHECK_SECONDS = 0.2
@@ -61,6 +62,8 @@ def _answer(session: Session, call: Call) -> None:
         match request.pop("call"):
             case "generate":
                 generate(session, call, **request)
+            case "pool":
+                pool(session, call, **request)
             case "apply":
                 session.apply(call, **request)
             case "map":

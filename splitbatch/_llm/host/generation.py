@@ -48,6 +48,7 @@ def generate(
     seed: int,
 ) -> None:
     """`settings` has one entry for all prompts, or one for each."""
+    session.require("generate")
     parser = RowParser(session.config.model, 0, int(time.time()))
     renderer = _Renderer(session, parser, chat) if chat else None
     try:

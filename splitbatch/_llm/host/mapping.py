@@ -23,6 +23,7 @@ def map_frame(
         job_options = msgspec.convert(options, JobOptions)
     except msgspec.ValidationError as error:
         raise UsageError(f"an argument of map has the wrong type: {error}") from None
+    session.require("embed" if job_options.embed else "generate")
     builder = RequestBuilder(pa.schema((name, pa.null()) for name in names), job_options)
     records = pa.ipc.open_stream(call.ask(sorted(builder.columns))).read_all()
     with ExitStack() as stack:
@@ -36,7 +37,8 @@ def map_frame(
             call.sum_up(totals.rows, totals.errors, first, totals.truncated)
             call.warnings += sampling_warnings(session.config)
         n = int(job_options.fields.get("n") or 1)
-        table = with_answers(records.to_reader(), output, job_options.schema, n).read_all()
+        schema, embed = job_options.schema, job_options.embed
+        table = with_answers(records.to_reader(), output, schema, n, embed).read_all()
     call.send(table.select(range(records.num_columns, table.num_columns)))
 
 

@@ -98,6 +98,7 @@ class Session:
         self.config, self.store = config, store
         self._cluster, self._generation_config = cluster, generation_config
         self._failure: Exception | None = None
+        self._tasks = load_spec(config).tasks
         self._spec = JobSpec(
             owner=owner,
             model=config.model,
@@ -110,6 +111,10 @@ class Session:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(find_model(self.config), self.config.reply_format)
+
+    def require(self, task: str) -> None:
+        if task not in self._tasks:
+            raise UsageError(f"the model cannot {task}; it can {' and '.join(self._tasks)}")
 
     def max_len(self) -> int:
         """The longest sequence that the model and every group allow."""

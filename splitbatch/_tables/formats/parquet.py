@@ -101,6 +101,10 @@ def _compact(column: pa.Array) -> pa.Array:
 
 def write(table: pa.RecordBatchReader, file: IO[bytes]) -> None:
     options = {"compression": "zstd", "write_page_checksum": True}
+    if any(map(_holds_vectors, table.schema.types)):
+        # A dictionary and statistics of their numbers would take three quarters of the time.
+        flat = [field.name for field in table.schema if not field.type.num_fields]
+        options |= {"use_dictionary": flat, "write_statistics": flat}
     with pq.ParquetWriter(file, table.schema, **options) as writer:
         group, size = [], 0
         for batch in table:
@@ -111,3 +115,8 @@ def write(table: pa.RecordBatchReader, file: IO[bytes]) -> None:
                 group, size = [], 0
         if group:
             writer.write_table(pa.Table.from_batches(group))
+
+
+def _holds_vectors(kind: pa.DataType) -> bool:
+    inner = kind.value_type if pa.types.is_list(kind) else kind
+    return bool(pa.types.is_fixed_size_list(inner) and pa.types.is_floating(inner.value_type))

@@ -167,7 +167,7 @@ CHAT = {"messages": [{"role": "user", "content": "hi"}]}
     ("path", "body", "status", "param"),
     [
         ("/v1/batches", {"endpoint": "/v1/completions"}, 400, "input_file_id"),
-        ("/v1/batches", BATCH | {"endpoint": "/v1/embeddings"}, 400, "endpoint"),
+        ("/v1/batches", BATCH | {"endpoint": "/v1/moderations"}, 400, "endpoint"),
         ("/v1/batches", BATCH | {"metadata": {"a": "x" * 513}}, 400, "metadata"),
         ("/v1/batches", BATCH, 404, None),
         ("/v1/batches", BATCH | {"input_file_id": "../key"}, 404, None),
@@ -180,7 +180,7 @@ CHAT = {"messages": [{"role": "user", "content": "hi"}]}
         ("/v1/files/%2E%2E/content", None, 404, None),
         ("/v1/files/file-..-output/content", None, 404, None),
         ("/v1/models/gpt-4o", None, 404, "model"),
-        ("/v1/embeddings", {}, 404, None),
+        ("/v1/moderations", {}, 404, None),
         ("/tokenize", None, 405, None),
         ("/v1/chat/completions", CHAT | {"stream": "yes"}, 400, "stream"),
         ("/v1/completions", {"stream": True, "stream_options": 1}, 400, "stream_options"),

@@ -190,7 +190,7 @@ def test_allowed_tools_narrow_the_tools(mode):
         (chat("a", best_of=4), "unsupported_parameter", "best_of"),
         (chat("a", echo=True), "unsupported_parameter", "echo"),
         (chat(["a"]), "invalid_value", "custom_id"),
-        (chat("a") | {"url": "/v1/embeddings"}, "invalid_url", "url"),
+        (chat("a") | {"url": "/v1/moderations"}, "invalid_url", "url"),
         (chat("a") | {"method": "GET"}, "invalid_value", "method"),
         (chat("a") | {"body": "text"}, "invalid_value", "body"),
         ({"prompt": "a", "suffix": "b"}, "unsupported_parameter", "suffix"),

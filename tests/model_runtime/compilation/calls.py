@@ -106,6 +106,12 @@ def attention(*shape):
     sparse(*shape)
 
 
+def encoder(dtype, size):
+    KERNELS.encoder_attention(empty(dtype, 16, 3, 12, size), ints(5), 100)
+    x = empty(dtype, 16, 12 * size)
+    KERNELS.add_layer_norm(x, x, x[0], x[0], 1e-12)
+
+
 def delta_rule(dtype, size=128, heads=32, key_heads=16):
     spec = DeltaNetSpec(
         heads=heads, key_heads=key_heads, key_size=size, value_size=size, conv_size=4

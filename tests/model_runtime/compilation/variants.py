@@ -46,6 +46,7 @@ TIGHTEST = [
     binary((80,), calls.pointwise, bfloat16, 8192, None),
     binary(WITH_FP8, calls.pointwise, bfloat16, 8192, PER_BLOCK._replace(keeps_exact=True)),
     binary(EVERY, calls.attention, *USUAL),
+    binary(EVERY, calls.encoder, float16, 64),
     binary((89, 90), calls.decode, *USUAL_FP8),
     binary(HOPPER, calls.prefill, *USUAL_FP8, flat=True),
     memory(HOPPER, calls.prefill, *LARGEST_FP8, flat=True),
@@ -78,6 +79,10 @@ OTHERS = [
     binary(WITH_FP8, calls.windowed, *LARGEST_FP8),
     binary(EVERY, calls.windowed, bfloat16, bfloat16, 256, 32, 2),
     binary(WITH_FP8, calls.windowed, bfloat16, FP8, 64, 32, 8),
+    binary((80, 90), calls.encoder, bfloat16, 32),
+    binary((89, 90), calls.encoder, float32, 64),
+    memory((89,), calls.encoder, bfloat16, 128),
+    memory((89,), calls.encoder, float32, 256),
     # The smallest tiles, which a tensor core may refuse.
     binary((80, 90, 100), calls.attention, float16, float16, 16, 16, 1),
     binary(WITH_FP8, calls.decode, float16, FP8, 16, 16, 1),

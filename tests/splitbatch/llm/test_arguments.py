@@ -55,6 +55,7 @@ def test_vllms_names_and_values_become_settings():
         "max_sequences": 8,
         "prefix_sharing": False,
         "weights": "random",
+        "task": "generate",
         "decode_steps": 4,
     }
     assert found.variables == {"HF_HUB_CACHE": "/models"}
