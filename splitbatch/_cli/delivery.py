@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from msgspec.structs import replace
 
@@ -18,7 +19,7 @@ from splitbatch._cli.terminal import say
 from splitbatch._tables.files import format_of
 from splitbatch._tables.options import JobOptions
 from splitbatch._tables.shards import Shard
-from splitbatch._tables.writing import write_results
+from splitbatch._tables.writing import write_results, write_table
 
 
 def resume_hint(fresh: bool) -> str:
@@ -70,9 +71,7 @@ class Delivery:
         try:
             self.refuse_other_shard()
             with output.open() as file:
-                as_table = format_of(output.name) not in (None, "jsonl")
-                rows = store.results(job.id, as_base64=as_table)
-                write_results(rows, self.table, file, output.name, self.escape_formulas)
+                self._write(store, job, file)
         except OSError as error:
             cause = error if isinstance(error, OutputError) else output.failure(error)
             hint = resume_hint(self.fresh)
@@ -87,6 +86,16 @@ class Delivery:
     def deliver_no_rows(self) -> None:
         with self.output.open() as file:
             write_results([], self.table, file, self.output.name, self.escape_formulas)
+
+    def _write(self, store: JobStore, job: Job, file: IO[bytes]) -> None:
+        name = self.output.name
+        if self.table:
+            from splitbatch._tables import stored  # pyarrow is slow to import
+
+            if table := stored.embedded(self.table, store, job):
+                return write_table(table, file, name, self.escape_formulas)
+        rows = store.results(job.id, as_base64=format_of(name) not in (None, "jsonl"))
+        write_results(rows, self.table, file, name, self.escape_formulas)
 
     def _would_lose_rows(self, job: Job) -> bool:
         guarded = self.pilot and not self.fresh and self.output.exists()

@@ -17,7 +17,7 @@ from splitbatch._tables.cells import FAULT, take
 from splitbatch._tables.lines import whole_lines
 from splitbatch._tables.properties import parse_answer, property_cells, property_types
 from splitbatch._tables.suffixes import distinct
-from splitbatch._tables.vectors import Item, PooledColumns, by_row
+from splitbatch._tables.vectors import Item, PooledColumns, StoredVectors, by_row
 
 _NULL = msgspec.Raw(b"null")
 
@@ -99,7 +99,13 @@ def with_answers(
     `output` is the job's output rows as JSONL, in chunks of any size. A record without an output
     row is left out. `schema` and `n` are the job's, if it has them for all rows.
     """
-    answers = _Answers(output, property_types(schema) if schema else {}, n > 1, embed)
+    return joined(records, _Answers(output, property_types(schema) if schema else {}, n > 1, embed))
+
+
+def joined(
+    records: pa.RecordBatchReader | None, answers: "_Answers | StoredVectors"
+) -> pa.RecordBatchReader:
+    """Each batch of `answers` has the `index` of each row's record."""
     own = [f for f in records.schema if f.name != FAULT.name] if records else []
     fields = [*(own if records else [_SPOOLED.field("custom_id")]), *answers.fields()]
     names = distinct([field.name for field in fields])

@@ -5,6 +5,7 @@ It is a Parquet file with a record for each of the job's rows, and a note of the
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,15 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jobs.records import StoreError
-from splitbatch._tables.answers import with_answers
+from jobs.records import Job, StoreError
+from jobs.store import JobStore
+from splitbatch._tables.answers import joined, with_answers
 from splitbatch._tables.cells import FAULT
 from splitbatch._tables.formats import parquet
 from splitbatch._tables.job_fields import job_fields
 from splitbatch._tables.options import JobOptions
 from splitbatch._tables.shards import Shard
+from splitbatch._tables.vectors import StoredVectors
 
 _KEY = b"splitbatch"
 
@@ -75,6 +78,16 @@ def answered(path: Path | None, output: Iterable[bytes]) -> pa.RecordBatchReader
     note = _note(path)
     records = read(path) if note.has_records else None
     return with_answers(records, output, note.schema, note.n, note.embed)
+
+
+def embedded(path: Path, store: JobStore, job: Job) -> pa.RecordBatchReader | None:
+    """What `answered` gives for a finished job, if that embeds a whole table: the quicker way."""
+    note = _note(path)
+    if not (note.embed and note.has_records and job.totals.completed) or note.shard:
+        return None
+    with closing(store.answers(job.id)) as answers:
+        example = next(answer for answer in answers if not answer.failure)
+    return joined(read(path), StoredVectors(store.answers(job.id), example))
 
 
 def _note(path: Path) -> _Note:

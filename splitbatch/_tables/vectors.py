@@ -1,7 +1,7 @@
 """The vectors and scores in output rows become the columns `embedding` and `score`."""
 
-from collections.abc import Sequence
-from itertools import accumulate, chain
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, islice
 from typing import Any
 
 import msgspec
@@ -9,6 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jobs.work import Answer
+
+_BATCH_BYTES = 2 << 20
 # A row has one of each for each of its inputs, and a vector waits as its float32 bytes.
 SPOOLED = {"embedding": pa.list_(pa.binary()), "score": pa.list_(pa.float32())}
 
@@ -70,6 +73,50 @@ class PooledColumns:
         if len(self._widths) == 1:
             return pa.FixedSizeListArray.from_arrays(floats, *self._widths)
         return pa.ListArray.from_arrays(pa.array([0, *accumulate(widths)], pa.int32()), floats)
+
+
+class StoredVectors:
+    """The same columns for a table's job with `--embed`, straight from the stored answers.
+
+    Its rows have one vector each, all of one size, so none has to wait for the last. That takes
+    half the time of the way through output rows.
+    """
+
+    def __init__(self, answers: Iterator[Answer], example: Answer) -> None:
+        self._answers, self._size = answers, len(_vector(example)) // 4
+        self._schema = pa.schema(
+            {
+                "index": pa.int64(),
+                "embedding": pa.list_(pa.float32(), self._size),
+                "prompt_tokens": pa.int64(),
+                "error": pa.string(),
+            }
+        )
+
+    def fields(self) -> list[pa.Field]:
+        return list(self._schema)[1:]
+
+    def columns(self, batch: pa.RecordBatch) -> list[pa.Array]:
+        return list(batch.columns[1:])
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        zeros = bytes(4 * self._size)
+        while part := list(islice(self._answers, max(_BATCH_BYTES // len(zeros), 1))):
+            numbers = np.frombuffer(b"".join([_vector(x) or zeros for x in part]), np.float32)
+            failed = pa.array([x.failure is not None for x in part])
+            columns = [
+                [x.row - 1 for x in part],
+                pa.FixedSizeListArray.from_arrays(numbers, self._size, mask=failed),
+                [None if x.failure else x.prompt_tokens for x in part],
+                [x.failure and f"{x.failure.code}: {x.failure.message}" for x in part],
+            ]
+            yield pa.record_batch(columns, schema=self._schema)
+
+
+def _vector(answer: Answer) -> bytes:
+    """Empty for a row that has failed."""
+    pooled = answer.choices[0][0].pooled if answer.choices else None
+    return pooled.values if pooled else b""
 
 
 def by_row(lists: pa.ListArray, cells: pa.Array, as_lists: bool) -> pa.Array:

@@ -8,6 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from jobs.store import JobStore
+from splitbatch._tables import stored
 from tests.cluster import read_rows
 from tests.pooling_models import (
     NORMALIZE,
@@ -47,6 +49,10 @@ def test_a_table_is_embedded_with_no_decode_worker_and_its_vectors_are_reused(sa
     assert found[4:] == [None, None, found[0]]
     codes = [error and error.partition(":")[0] for error in table["error"].to_pylist()]
     assert codes[3:] == [None, "context_length_exceeded", "invalid_value", None]
+
+    [job] = sandbox.home.glob("jobs/batch_*")
+    rows = JobStore(sandbox.home).results(job.name)  # as `results` and shards are written
+    assert stored.answered(job / "table", rows).read_all().to_pylist() == table.to_pylist()
 
     write_table(sandbox, TEXTS[::-1])
     again = sandbox.run(*command)

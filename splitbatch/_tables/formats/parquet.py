@@ -1,6 +1,7 @@
 """Parquet, in batches of a bounded size."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -102,19 +103,29 @@ def _compact(column: pa.Array) -> pa.Array:
 def write(table: pa.RecordBatchReader, file: IO[bytes]) -> None:
     options = {"compression": "zstd", "write_page_checksum": True}
     if any(map(_holds_vectors, table.schema.types)):
-        # A dictionary and statistics of their numbers would take three quarters of the time.
+        # A dictionary, statistics and zstd would take nine tenths of the time, and save 7%.
         flat = [field.name for field in table.schema if not field.type.num_fields]
         options |= {"use_dictionary": flat, "write_statistics": flat}
-    with pq.ParquetWriter(file, table.schema, **options) as writer:
-        group, size = [], 0
-        for batch in table:
-            group.append(batch)
-            size += batch.get_total_buffer_size()
-            if size >= _GROUP_BYTES:
-                writer.write_table(pa.Table.from_batches(group))
-                group, size = [], 0
-        if group:
-            writer.write_table(pa.Table.from_batches(group))
+        options["compression"] = dict.fromkeys(flat, "zstd")
+    # One group is written while the next is made.
+    with pq.ParquetWriter(file, table.schema, **options) as writer, ThreadPoolExecutor(1) as pool:
+        written = pool.submit(lambda: None)
+        for group in _groups(table):
+            written.result()
+            written = pool.submit(writer.write_table, group)
+        written.result()
+
+
+def _groups(table: pa.RecordBatchReader) -> Iterator[pa.Table]:
+    group, size = [], 0
+    for batch in table:
+        group.append(batch)
+        size += batch.get_total_buffer_size()
+        if size >= _GROUP_BYTES:
+            yield pa.Table.from_batches(group)
+            group, size = [], 0
+    if group:
+        yield pa.Table.from_batches(group)
 
 
 def _holds_vectors(kind: pa.DataType) -> bool:
