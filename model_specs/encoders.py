@@ -59,9 +59,11 @@ def is_encoder(source: dict[str, Any]) -> bool:
     return source.get("model_type") in ENCODERS and not source.get("is_decoder")
 
 
-def encoder_spec(config: Config, files: ModelFiles, source: dict[str, Any]) -> ModelSpec:
+def encoder_spec(
+    config: Config, files: ModelFiles, source: dict[str, Any], sparse_search: bool
+) -> ModelSpec:
     model = files.base.name
-    _refuse_decoder_features(config, files, source)
+    _refuse_decoder_features(config, files, source, sparse_search)
     try:
         given = {key: value for key, value in source.items() if value is not None}
         bert = msgspec.convert(given, _Bert, strict=False)
@@ -117,11 +119,13 @@ def classifier(model_type: str, hidden: int) -> tuple[Projection, Projection]:
     )
 
 
-def _refuse_decoder_features(config: Config, files: ModelFiles, source: dict[str, Any]) -> None:
+def _refuse_decoder_features(
+    config: Config, files: ModelFiles, source: dict[str, Any], sparse_search: bool
+) -> None:
     features = {
         "an adapter": files.adapter,
         "a quantised checkpoint": source.get("quantization_config"),
-        "sparse prefill": config.sparse_patterns,
+        "sparse prefill": sparse_search or config.sparse_patterns,
         "--model-code transformers": config.model_code == "transformers",
     }
     for feature, wanted in features.items():

@@ -30,10 +30,17 @@ def load_spec(config: Config, *, sparse_search: bool = False) -> ModelSpec:
     notes, source = _adapter_notes(config, files), model_config(files)
     _refuse_other_heads(files, source)
     if is_encoder(source):
-        spec = encoder_spec(config, files, source)
+        spec = encoder_spec(config, files, source, sparse_search)
     else:
         spec = _decoder_spec(config, files, source, notes, sparse_search)
-    return with_task(config, files, source, spec)
+    spec = with_task(config, files, source, spec)
+    if not spec.generates and _code_notes(source) and config.model_code != "native":
+        # Unlike a wrong answer, a wrong vector looks like any other.
+        raise UsageError(
+            f"model {files.base.name} has code of its own, which is never run, and which may pool "
+            "or attend in another way; --model-code native runs it as its model_type says"
+        )
+    return spec
 
 
 def _refuse_other_heads(files: ModelFiles, source: dict[str, Any]) -> None:
@@ -42,10 +49,12 @@ def _refuse_other_heads(files: ModelFiles, source: dict[str, Any]) -> None:
         return
     if is_encoder(source) and (files.base.has(MODULES) or str(classes[0]).endswith("MaskedLM")):
         return  # its body embeds
+    if files.base.has(MODULES) and str(source.get("model_type")) not in FAMILIES:
+        return  # the fault is its family, and not its head
     if all(_OTHER_HEAD.search(str(name)) for name in classes):
         raise UsageError(
             f"model {files.base.name} is a {classes[0]}, which does not generate text, "
-            "embed it, or give a pair of texts one score"
+            "and is no embedder or reranker with one score that can run here"
         )
 
 

@@ -42,6 +42,7 @@ class PoolingRunner(Runner):
     def _whole_sequences(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Spans]:
         """Such a model shares no prefixes, so only a step's first chunk can have tokens before it,
         and they were in the last chunk of the step before."""
+        hidden = hidden[: len(batch.tokens)]  # a graph pads them
         if batch.lengths[0] > batch.chunk_sizes[0]:
             assert self._begun is not None
             hidden = torch.cat([self._begun, hidden])

@@ -42,6 +42,7 @@ QWEN = {
     "num_attention_heads": 4,
     "max_position_embeddings": 32768,
 }
+MPNET = {"model_type": "mpnet", "architectures": ["MPNetForMaskedLM"]}
 DENSE = "Dense", {"in_features": 64, "out_features": 8}
 
 
@@ -91,7 +92,9 @@ def test_older_switches_and_the_longest_input(tmp_path):
         (BERT, [DENSE], {}, "module 1"),
         (BERT, [pooling("mean", "max"), DENSE], {}, "takes 64 values, and would get 128"),
         (BERT, [("Pooling", None)], {}, "lacks 1_Pooling/config.json"),
-        (BERT | {"model_type": "mpnet"}, [pooling("mean")], {}, "need our own code"),
+        (MPNET, [pooling("mean")], {}, "need our own code"),
+        (QWEN | {"auto_map": {"AutoModel": "a.B"}}, [pooling("mean")], {}, "--model-code native"),
+        (QWEN | {"architectures": ["Qwen3BidirectionalModel"]}, [pooling("mean")], {}, "run here"),
         (QWEN, [("LogitScore", {"true_token_id": 100})], {}, "no logits"),
         (QWEN | {"is_causal": False}, [pooling("mean")], {}, "is_causal"),
     ],
