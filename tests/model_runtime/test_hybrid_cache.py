@@ -6,6 +6,7 @@ from array import array
 from collections import deque
 from itertools import groupby, pairwise, takewhile
 from operator import attrgetter, eq
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -65,7 +66,8 @@ class Worker:
         self.decode = DecodeScheduler(
             cache, incoming, pacer, report, 1024, lambda: self.prefill.evict()
         )
-        self.prefill = PrefillScheduler(cache, held, self.decode, report, chunk, 1024, True)
+        images = SimpleNamespace(prompts={})  # no row has any
+        self.prefill = PrefillScheduler(cache, held, images, self.decode, report, chunk, 1024, True)
         self._pages = {}
         self.most_rows = self.most_waves = 0
 
