@@ -54,7 +54,17 @@ class Ledger:
         request = row.work.requests[task.prompt]
         resume = task.saved[choices[0]].generation() if choices[0] in task.saved else None
         group.outbox.append(
-            Prefill(attempt, request, choices, max_len, keep, task.urgent, resume, job.backlog)
+            Prefill(
+                attempt,
+                request,
+                choices,
+                max_len,
+                keep,
+                task.urgent,
+                resume,
+                job.backlog,
+                row.work.images,
+            )
         )
 
     def hold(self, task: Task, source: Group, handoff: Handoff) -> None:

@@ -19,6 +19,7 @@ class Work(msgspec.Struct, frozen=True):
     n: int  # choices per prompt
     size: int  # bytes of input, for bounding what is in flight
     prefix: int = 0  # equal for rows that share a long prefix and so belong on one group; 0: none
+    images: dict[bytes, bytes] | None = None  # the files of its requests' images, by digest
 
 
 class Origin(msgspec.Struct, frozen=True, array_like=True):

@@ -1,12 +1,13 @@
 """What `LLM.generate` takes as a prompt, under vLLM's names."""
 
-from typing import TypedDict
+from typing import Any, NotRequired, TypedDict
 
 __all__ = ["PromptType", "TextPrompt", "TokensPrompt"]
 
 
 class TextPrompt(TypedDict):
     prompt: str
+    multi_modal_data: NotRequired[dict[str, Any]]  # {"image": one, or a list}
 
 
 class TokensPrompt(TypedDict):

@@ -11,7 +11,7 @@ from model_specs.lora import model_config
 from model_specs.vision import no_images, read_vision
 from model_specs.vision.base import Vision
 from protocol.errors import RowError
-from protocol.requests import Chat, Prompt, Text, Tokens
+from protocol.requests import Chat, Prompt, Text, Tokens, images_of
 from tokenization.chat_template import ChatTemplate
 from tokenization.images.placeholders import expand
 from tokenization.pipeline import load_pipeline
@@ -122,15 +122,15 @@ class Tokenizer:
 
     def render(self, prompt: Prompt, submitted_at: int) -> str:
         """The prompt as the text that the model reads."""
-        if isinstance(prompt, Tokens):
-            return self.decode(prompt.ids)
-        if not prompt.images:
+        if not (images := images_of(prompt)):
             return self.render_text(prompt, submitted_at)
         vision = self.vision  # a text model's template could fail with a worse message
-        return expand(vision, self.render_text(prompt, submitted_at), prompt.images, self._spell)
+        return expand(vision, self.render_text(prompt, submitted_at), images, self._spell)
 
-    def render_text(self, prompt: Text | Chat, submitted_at: int) -> str:
+    def render_text(self, prompt: Prompt, submitted_at: int) -> str:
         """The same, with only a placeholder for each image."""
+        if isinstance(prompt, Tokens):
+            return self.decode(prompt.ids)
         if isinstance(prompt, Text):
             text = prompt.text
         else:

@@ -16,6 +16,7 @@ from jobs.api.replies import ApiError, reply
 from jobs.api.service import Service
 from jobs.explain import explain, load_tokenizer
 from jobs.input.reader import RawRow
+from jobs.validation.images import checking_images
 from jobs.validation.rows import RowParser
 from protocol.errors import RowError
 from protocol.requests import Chat, Prompt, Text
@@ -91,7 +92,8 @@ class PromptRoutes:
                 message = "the body needs `prompt`, as a string, or `messages`"
                 raise ApiError(400, "invalid_value", message, "prompt")
             return Text(text)
-        row = RowParser(self._model, 0, 0).parse(1, RawRow(1, {"body": body}))
+        with checking_images(self._service.config) as (_, read_image):
+            row = RowParser(self._model, 0, 0, None, read_image).parse(1, RawRow(1, {"body": body}))
         if row.payload is None:
             assert row.failure
             raise RowError(*msgspec.structs.astuple(row.failure))

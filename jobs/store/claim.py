@@ -11,6 +11,7 @@ from jobs.records import Conflict, Damaged, Deposed, Job, NotFound
 from jobs.store import database, spare_record
 from jobs.store.database import Database, checksum
 from jobs.store.epochs import Epochs
+from jobs.store.images import StoredImages
 from jobs.store.results import record, with_twins
 from jobs.work import MAX_N, Answer, Work
 from protocol.errors import UNDECODABLE, Failure
@@ -19,6 +20,9 @@ from protocol.errors import UNDECODABLE, Failure
 _Requests = Annotated[list[msgspec.Raw], msgspec.Meta(min_length=1)]
 _Choices = Annotated[int, msgspec.Meta(ge=1, le=MAX_N)]
 split_task = msgspec.msgpack.Decoder(tuple[_Requests, _Choices]).decode
+
+# An image's bytes count for less than text's, or too few scans would be in flight to fill a batch.
+_IMAGE_DISCOUNT = 8
 
 _UNRUN = """
 SELECT position, row, prefix, task, task_checksum FROM plan CROSS JOIN rows USING (row)
@@ -41,6 +45,7 @@ class Claim:
         self._epoch = job.epoch
         self._retries = job.retries
         self._position = 0
+        self._images = StoredImages(folder) if job.images else None
 
     @classmethod
     def take_over(
@@ -88,6 +93,7 @@ class Claim:
                     if checksum(row, packed) != check:
                         raise ValueError("it fails its checksum")
                     requests, n = split_task(packed)
+                    images = self._images.of(requests) if self._images else None
                 except UNDECODABLE as error:
                     message = (
                         f"the row's data is damaged in the job store: {error!s:.200}; "
@@ -96,8 +102,11 @@ class Claim:
                     failure = Failure("server_error", message)
                     self.damaged.append(Answer(row, failure=failure, attempts=0))
                     continue
-                taken.append(Work(row, requests, n, len(packed), prefix))
-                max_bytes -= len(packed)
+                size = len(packed)
+                if images:
+                    size += sum(map(len, images.values())) // _IMAGE_DISCOUNT
+                taken.append(Work(row, requests, n, size, prefix, images))
+                max_bytes -= size
                 if max_bytes <= 0:
                     break
             else:
@@ -143,6 +152,8 @@ class Claim:
 
     def close(self) -> None:
         self._db.close()
+        if self._images:
+            self._images.close()
 
     @contextmanager
     def _writing(self) -> Iterator[Job]:

@@ -17,11 +17,11 @@ import msgspec
 
 from jobs.input.images.sources import ImageSources, is_inline, shown
 from jobs.input.reader import RawRow
-from jobs.records import Damaged, Job
+from jobs.records import Damaged, Job, NotFound
 from jobs.store import database
 from jobs.validation.images import sources_in
 from protocol.config import Config
-from protocol.errors import UNDECODABLE, Failure, RowError
+from protocol.errors import UNDECODABLE, Failure, RowError, UsageError
 from protocol.requests import Image, Request, images_of
 
 FILE = "images.db"
@@ -47,7 +47,9 @@ class ImageIntake:
 
     def __init__(self, folder: Path, config: Config) -> None:
         self._folder, self._sources = folder, ImageSources(config)
+        self._most_bytes = config.max_job_bytes
         self._unsaved = 0  # bytes
+        self._abandoned = False
 
     def ahead(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
         """The same rows, with their downloads started early."""
@@ -57,6 +59,8 @@ class ImageIntake:
 
     def read(self, source: str) -> Image:
         """Raises RowError."""
+        if self._abandoned or not self._folder.exists():  # a group of rows may take many minutes
+            raise NotFound(f"job {self._folder.name} was deleted")
         if is_inline(source):
             return self._keep(source)
         match known := self._known(source):
@@ -81,8 +85,12 @@ class ImageIntake:
         if "_db" not in vars(self):
             return None
         self._db.commit()
-        self._unsaved = 0
         return int(self._db.execute("SELECT count(*) FROM images").fetchone()[0])
+
+    def abandon(self) -> None:
+        """From another thread, when nobody waits for the rows any more."""
+        self._abandoned = True
+        self._sources.cancel()
 
     def close(self) -> None:
         self._sources.close()
@@ -114,6 +122,10 @@ class ImageIntake:
     def _has(self, digest: bytes) -> bool:
         return bool(self._db.execute("SELECT 1 FROM images WHERE digest = ?", (digest,)).fetchone())
 
+    def _bytes(self) -> int:
+        query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        return int(self._db.execute(query).fetchone()[0])
+
     def _keep(self, source: str) -> Image:
         from tokenization.images.files import describe  # most jobs need no Pillow
 
@@ -125,6 +137,8 @@ class ImageIntake:
             if self._unsaved >= _COMMIT_BYTES:
                 self._db.commit()
                 self._unsaved = 0
+            if self._bytes() > self._most_bytes:
+                raise UsageError(f"the job's images are past --max-job-bytes {self._most_bytes}")
         return image
 
 

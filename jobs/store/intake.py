@@ -5,7 +5,7 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from zlib import crc32
@@ -15,6 +15,7 @@ from jobs.records import Job, NotFound, StoreError, Totals
 from jobs.store import database, plan, spare_record
 from jobs.store.database import Database, checksum, pack
 from jobs.store.files import sha256_of
+from jobs.store.images import ImageIntake
 from jobs.store.results import record
 from jobs.validation.rows import Row, RowParser, repeated_id
 from jobs.work import Answer
@@ -38,7 +39,7 @@ def take_in(folder: Path, config: Config) -> Job:
                 if job.spec.input_file_id or job.retries:  # else it was written just now
                     check_input(folder / "input", job)
                 check_usable(folder / "input", config.max_job_bytes)
-                return Intake(db, job, config).run(folder / "input")
+                return Intake(db, job, config, folder).run()
         except (UsageError, StoreError) as error:
             if not folder.exists():
                 raise NotFound(f"job {job.id} was deleted") from None
@@ -73,23 +74,31 @@ def _clear(db: sqlite3.Connection) -> None:
 
 
 class Intake:
-    def __init__(self, db: Database, job: Job, config: Config) -> None:
-        self._db = db
+    def __init__(self, db: Database, job: Job, config: Config, folder: Path) -> None:
+        """`folder` has the job's input and images. In a repair, `db` is elsewhere."""
+        self._db, self._input = db, folder / "input"
+        self._images = ImageIntake(folder, config)
         self._config = config
         # A repair may have another config than the first intake had.
         self._defaults = job.defaults if job.planned else sampling_defaults(config)
-        self._parser = RowParser(job.spec.model, job.seed, job.created_at, self._defaults)
+        self._parser = RowParser(
+            job.spec.model, job.seed, job.created_at, self._defaults, read_image=self._images.read
+        )
         self._planner = plan.Planner(db) if config.prefix_sharing else None
         self._totals = Totals()
 
-    def run(self, source: Path, answered: Iterable[Answer] = ()) -> Job:
+    def run(self, answered: Iterable[Answer] = ()) -> Job:
         """Rows that a repair has `answered` already are left out of the plan."""
         db = self._db
         db.execute("PRAGMA synchronous = NORMAL")  # the last commit makes all of them durable
         with database.editing(db):
             _clear(db)
             record(db, self._totals, answered)
-        self._insert_rows(read_rows(source, self._config.max_job_bytes))
+        with closing(self._images):
+            self._insert_rows(
+                self._images.ahead(read_rows(self._input, self._config.max_job_bytes))
+            )
+            images = self._images.commit()
         db.execute("PRAGMA synchronous = FULL")
         with database.editing(db) as job:
             self._fail_repeated_ids()
@@ -97,6 +106,7 @@ class Intake:
                 self._planner.write()
             else:
                 plan.write_input_order(db)
+            job.images = images
             self._open(job)
             spare_record.write(db.folder, job)
         return job
@@ -104,7 +114,8 @@ class Intake:
     def _insert_rows(self, rows: Iterator[RawRow]) -> None:
         """The next group is parsed during a commit, which does not hold the interpreter's lock."""
         db = self._db
-        with ThreadPoolExecutor(1, "intake") as thread:
+        with ThreadPoolExecutor(1, "intake") as thread, ExitStack() as stack:
+            stack.callback(self._images.abandon)
             parsing = thread.submit(self._parse_group, rows)
             while any(group := parsing.result()):
                 valid, failed = group

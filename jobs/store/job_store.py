@@ -117,6 +117,13 @@ class JobStore:
             db.execute("BEGIN IMMEDIATE")
             return complete_record(db).input_sha256
 
+    def images_have_changed(self, job: Job, config: Config) -> bool:
+        """Whether its rows' paths and URLs now lead to other images than it has stored."""
+        from jobs.store.images import images_have_changed  # not needed to read a status
+
+        with database.storage_errors(folder := self._folders.path(job.id)):
+            return job.images is not None and images_have_changed(folder, config)
+
     def ids(self) -> list[str]:
         """Newest first, whether they can be read or not."""
         return self._folders.names()

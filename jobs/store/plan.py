@@ -22,7 +22,7 @@ from zlib import crc32
 import msgspec
 
 from jobs.store import database
-from protocol.requests import Chat, Prompt, Request, Text, Tokens
+from protocol.requests import Chat, Image, Prompt, Request, Text, Tokens
 
 _PIECE = 128  # bytes; about four to a token
 _LINK = 4  # bytes of key for each piece
@@ -30,6 +30,7 @@ _GROUP_DEPTH = 2  # pieces: a shorter prefix is not worth steering rows for
 _OPEN_ENDED_TOKENS = 4096  # a guess at a row with no `max_tokens`
 _MAX_TWINS = 256  # bounds the results that one answer turns into
 _PLACED_AT_ONCE = 1000
+_IMAGE_DIGESTS = 32  # 2 KB, as much as 512 tokens of text
 
 _encode = msgspec.msgpack.Encoder().encode
 _pieces = re.compile(b".{%d}" % _PIECE, re.DOTALL).findall
@@ -65,16 +66,33 @@ def _key(text: bytes) -> bytearray:
 def _text(prompt: Prompt) -> bytes:
     """Bytes that start alike where the tokens will."""
     if type(prompt) is Text:
+        if prompt.images:
+            return "".join(map(_image_text, prompt.images)).encode() + prompt.text.encode()
         return prompt.text.encode()
     if type(prompt) is Tokens:
         return array("i", prompt.ids).tobytes()
     assert isinstance(prompt, Chat)
     text = ""
-    for message in prompt.messages:
+    for message in _with_images_as_text(prompt) if prompt.images else prompt.messages:
         text += f"{message['role']}\0{message['content']}\0"
     if prompt.tools or prompt.template_kwargs:  # templates print these ahead of the conversation
         return _encode([prompt.tools, prompt.template_kwargs]) + text.encode()
     return text.encode()
+
+
+def _image_text(image: Image) -> str:
+    """Long enough to make a group of the rows that share it."""
+    return image.digest.hex() * _IMAGE_DIGESTS
+
+
+def _with_images_as_text(chat: Chat) -> Iterator[dict[str, str]]:
+    """A message's images go first. Rows that ask first and show it then still share its vectors."""
+    images = map(_image_text, chat.images)
+    for message in chat.messages:
+        if isinstance(parts := message["content"], list):
+            shown = [next(images) for part in parts if part["type"] == "image"]
+            message = message | {"content": "".join(shown + [x.get("text", "") for x in parts])}
+        yield message
 
 
 class Planner:

@@ -64,7 +64,7 @@ def _rebuild(folder: Path, draft: Path, damage: Damaged, config: Config) -> Job:
     answers = () if _is_foreign(folder) else intact_answers(_snapshot(folder, draft / "damaged.db"))
     database.create(draft, _blank(old))
     with database.opened(draft) as db:
-        job = Intake(db, old, config).run(folder / "input", answers)
+        job = Intake(db, old, config, folder).run(answers)
         if old.planned and job.totals.rows != old.totals.rows:
             raise UsageError(f"its input has {job.totals.rows:,} rows, not {old.totals.rows:,}")
         with database.editing(db) as job:

@@ -6,6 +6,7 @@ from jobs.records import Damaged, Job
 from jobs.store import database
 from jobs.store.claim import split_task
 from jobs.store.database import Database, checksum
+from jobs.store.images import verify_images
 from jobs.store.migration import migrate
 from jobs.store.reading import ResultReader
 from protocol.errors import UNDECODABLE
@@ -34,6 +35,7 @@ def verify(folder: Path) -> None:
                 _verify_rows(db, job)
                 _verify_results(db, job)
                 _verify_plan(db, job)
+                verify_images(folder, job)
 
 
 def _verify_rows(db: Database, job: Job) -> None:

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import msgspec
 
+from jobs.input.images.paths import require_media_root
 from jobs.input.reader import check_usable, read_rows
 from jobs.records import Job, JobSpec, Payload, Totals
+from jobs.validation.images import checking_images, sources_in
 from jobs.validation.responses.request import in_its_own_terms
 from jobs.validation.rows import Row, RowParser, repeated_id
 from jobs.validation.shared_prefixes import SharedPrefixes
@@ -16,10 +18,12 @@ from model_specs.files import find_model
 from model_specs.generation import sampling_defaults, sampling_warnings
 from model_specs.load import load_spec
 from model_specs.spec import ModelSpec
+from model_specs.vision import load_vision
 from protocol.config import Config
 from protocol.errors import Failure, RowError
-from protocol.requests import Request
+from protocol.requests import Request, images_of
 from tokenization.grammars import Grammars
+from tokenization.images.spans import find_images
 from tokenization.pooled_inputs import PooledInputs
 from tokenization.prompts import prepare
 from tokenization.tokenizer import Tokenizer
@@ -49,6 +53,8 @@ class Report(msgspec.Struct, kw_only=True):
     rows_without_max_tokens: int = 0
     prompts: int = 0
     prompt_tokens: int = 0
+    images: int = 0
+    image_tokens: int = 0  # among the prompts' tokens
     longest_prompt: int = 0
     mean_prompt: float = 0.0
     max_completion_tokens: int = 0  # if every choice ran to its limit
@@ -61,10 +67,12 @@ class Report(msgspec.Struct, kw_only=True):
 def check(config: Config, path: Path) -> Report:
     """Raises UsageError for an unusable file or model."""
     check_usable(path, config.max_job_bytes)
-    parser = RowParser(config.model, 0, int(time.time()), sampling_defaults(config))
-    with closing(sqlite3.connect("")) as db:  # a temporary file, which SQLite removes
-        checker = _Checker(config, db)
-        for number, raw in enumerate(read_rows(path, config.max_job_bytes), 1):
+    require_media_root(config)
+    # The database is a temporary file, which SQLite removes.
+    with closing(sqlite3.connect("")) as db, checking_images(config) as (sources, read_image):
+        parser = RowParser(config.model, 0, int(time.time()), sampling_defaults(config), read_image)
+        checker, rows = _Checker(config, db), read_rows(path, config.max_job_bytes)
+        for number, raw in enumerate(sources.ahead(rows, lambda row: sources_in(row.value)), 1):
             checker.add(parser.parse(number, raw))
     return checker.finish(parser)
 
@@ -77,6 +85,7 @@ class _Checker:
         self._grammars = Grammars(self._tokenizer, spec.vocab_size)
         self._pooled = PooledInputs(self._tokenizer, spec) if spec.pooling else None
         self._shared = SharedPrefixes()
+        self._takes_images = False  # until a row has asked
         self._report = Report(max_model_len=_max_len(config, spec))
         self._db = db
         db.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
@@ -126,19 +135,25 @@ class _Checker:
 
     def _count(self, payload: Payload) -> None:
         """Does what a prefill worker does before the model runs, and counts only if all passes."""
-        report, prompts = self._report, []
+        report, prompts, images = self._report, [], []
         vocab_size = self._spec.vocab_size
         for request in payload.requests:
+            if images_of(request.prompt) and not self._takes_images:
+                self._takes_images = bool(load_vision(self._config))
             prompts.append(prepare(self._tokenizer, request, vocab_size, report.max_model_len))
             self._grammars.matcher(request, prompts[-1].prompt_ids)
+            images.append(find_images(self._tokenizer, request.prompt, prompts[-1].prompt_ids))
         if report.first_prompt is None:
             first = payload.requests[0]
-            report.first_prompt = self._tokenizer.render(first.prompt, first.submitted_at)
-        for prompt in prompts:
+            report.first_prompt = self._tokenizer.render_text(first.prompt, first.submitted_at)
+        for prompt, spans in zip(prompts, images, strict=True):
             report.prompt_tokens += len(prompt.prompt_ids)
             report.longest_prompt = max(report.longest_prompt, len(prompt.prompt_ids))
             report.max_completion_tokens += prompt.max_tokens * payload.n
-            self._shared.add(prompt.prompt_ids)
+            self._shared.add(spans.keyed_ids if spans else prompt.prompt_ids)
+            for span in spans.spans if spans else ():
+                report.images += not span.first
+                report.image_tokens += span.end - span.start
         report.prompts += len(prompts)
         report.capped_rows += any(prompt.capped for prompt in prompts)
         report.truncated_rows += any(prompt.truncated for prompt in prompts)

@@ -74,6 +74,7 @@ class CompletionBody(Body, kw_only=True):
     logprobs: Alternatives | None = None
     echo: bool = False
     add_special_tokens: bool = True
+    multi_modal_data: Json | None = None
 
 
 # They cannot change the output.
@@ -145,6 +146,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "continue_final_message": (False,),
     "echo": (False,),
     "messages": (),
+    "multi_modal_data": ({},),
     "parallel_tool_calls": (True, False),
     "prompt": (),
     "reasoning_effort": (),

@@ -1,12 +1,12 @@
 """The images in a row: the ways in which clients spell them, and the limits on a row's."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
 from jobs.input.images.sources import ImageSources, is_inline, shown
-from jobs.validation.fields import Json, invalid
+from jobs.validation.fields import Json, invalid, quoted, unsupported
 from protocol.config import Config
 from protocol.errors import RowError
 from protocol.requests import Image
@@ -46,10 +46,23 @@ def required_source(part: Json, param: str) -> str:
     raise invalid(param, 'must be like {"type": "image_url", "image_url": {"url": "..."}}')
 
 
+def listed_sources(data: Json) -> list[str]:
+    """Of a completion's `multi_modal_data`."""
+    if others := data.keys() - {"image"}:
+        raise unsupported("multi_modal_data", f"multi_modal_data with {quoted(min(others))}")
+    images = data["image"] if isinstance(data["image"], list) else [data["image"]]
+    if not all(isinstance(each, str) and each for each in images):
+        raise invalid("multi_modal_data", 'must be like {"image": ["a URL or a path", ...]}')
+    return list(images)
+
+
 def sources_in(value: Any) -> Iterator[str]:
     """Wherever they are in a row that has not been validated."""
     if is_image(value):
         yield from filter(None, [image_source(value)])
+    elif isinstance(value, dict) and value.keys() == {"image"}:
+        with suppress(RowError):
+            yield from listed_sources(value)
     elif isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
             yield from sources_in(inner)

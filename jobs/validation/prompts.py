@@ -15,6 +15,7 @@ from jobs.validation.fields import (
     quoted,
     unsupported,
 )
+from jobs.validation.images import ReadImage, is_image, listed_sources, read_images, required_source
 from protocol.requests import Chat, Prompt, Text, Tokens
 
 _ROLES = ("system", "user", "assistant", "tool", "function", "ipython")
@@ -41,8 +42,12 @@ def _is_plain(message: Any) -> bool:
     return role in ("user", "system") or (role == "assistant" and len(message) == 2)
 
 
-def completion_prompts(body: CompletionBody) -> list[Prompt]:
+def completion_prompts(body: CompletionBody, read_image: ReadImage) -> list[Prompt]:
     prompt = body.prompt
+    if body.multi_modal_data and (sources := listed_sources(body.multi_modal_data)):
+        if body.echo or not (prompt and isinstance(prompt, str)):
+            raise invalid("multi_modal_data", "needs one text as the prompt, and no echo")
+        return [Text(prompt, body.add_special_tokens, read_images(sources, read_image))]
     several = prompt and isinstance(prompt, list) and isinstance(prompt[0], (str, list))
     return [_prompt(one, body.add_special_tokens) for one in (prompt if several else [prompt])]
 
@@ -58,11 +63,20 @@ def _prompt(prompt: Any, add_special_tokens: bool) -> Prompt:
         raise invalid("prompt", f"must be text, token ids or a list of either: {error}") from None
 
 
-def chat_prompt(body: ChatBody) -> Chat:
+def chat_prompt(body: ChatBody, read_image: ReadImage) -> Chat:
+    sources: list[str] = []
+    chat = _chat(body, sources)
+    if sources and chat.ending == "continued" and isinstance(chat.messages[-1]["content"], list):
+        raise invalid("messages", "cannot continue a last message that has images")
+    return replace(chat, images=read_images(sources, read_image)) if sources else chat
+
+
+def _chat(body: ChatBody, sources: list[str]) -> Chat:
+    """Adds its images to `sources`."""
     messages, prefixed = body.messages, False
     for index, message in enumerate(messages):
         if not _is_plain(message):
-            messages[index] = _message(message, f"messages[{index}]")
+            messages[index] = _message(message, f"messages[{index}]", sources)
             prefixed = _take_prefix_flag(messages, index)
     variables, ending = _template_variables(body), chat_ending(body, prefixed)
     if not body.tools and body.tool_choice == "auto":
@@ -104,7 +118,7 @@ def chat_ending(body: ChatBody, prefixed: bool = False) -> Literal["new", "close
     return "continued"
 
 
-def _message(message: Json, param: str) -> Json:
+def _message(message: Json, param: str, sources: list[str]) -> Json:
     role = "system" if message.get("role") == "developer" else message.get("role")
     if role not in _ROLES:
         raise invalid(f"{param}.role", f"is {quoted(role)}, not one of {', '.join(_ROLES[:4])}")
@@ -118,11 +132,21 @@ def _message(message: Json, param: str) -> Json:
     for index, call in enumerate(calls):
         _function_name(call, f"{param}.tool_calls[{index}]")
     content = message.get("content", message.get("refusal"))
+    if isinstance(content, list) and any(map(is_image, content)):
+        parts = [_part(x, f"{param}.content[{i}]", sources) for i, x in enumerate(content)]
+        return message | {"role": role, "content": parts}
     if isinstance(content, list):
         content = "\n".join(_text(part, f"{param}.content[{i}]") for i, part in enumerate(content))
     if not (isinstance(content, str) or (content is None and (calls or role == "function"))):
-        raise invalid(f"{param}.content", "must be text or a list of text parts")
+        raise invalid(f"{param}.content", "must be text or a list of text and image parts")
     return message | {"role": role, "content": content}
+
+
+def _part(part: Any, param: str, sources: list[str]) -> Json:
+    if not is_image(part):
+        return {"type": "text", "text": _text(part, param)}
+    sources.append(required_source(part, param))
+    return {"type": "image"}
 
 
 def _text(part: Any, param: str) -> str:

@@ -25,10 +25,11 @@ from jobs.validation.fields import (
     quoted,
     unsupported,
 )
+from jobs.validation.images import ReadImage, unread
 from jobs.validation.prompts import chat_ending, chat_prompt, completion_prompts, plain_prompt
 from jobs.validation.responses import request as responses
 from protocol.errors import Failure, RowError
-from protocol.requests import Chat, Prompt, Request, Sampling, Text
+from protocol.requests import Chat, Prompt, Request, Sampling, Text, images_of
 
 MAX_ID_LENGTH = 4096
 _MAX_NAMES = 20  # in one warning
@@ -64,10 +65,15 @@ class RowParser:
     """For the rows of one job. It gathers the names that the job's warnings list."""
 
     def __init__(
-        self, model: str, seed: int, submitted_at: int, defaults: Json | None = None
+        self,
+        model: str,
+        seed: int,
+        submitted_at: int,
+        defaults: Json | None = None,
+        read_image: ReadImage = unread,
     ) -> None:
         """`defaults` are fields for the rows that lack them."""
-        self._defaults = defaults or {}
+        self._defaults, self._read_image = defaults or {}, read_image
         self.other_models: set[str] = set()
         self.ignored_fields: set[str] = set()
         self.unknown_fields: set[str] = set()
@@ -153,6 +159,8 @@ class RowParser:
 
     def _remember(self, settings: bytes, body: Body, request: Request) -> None:
         """Without the prompt, which may be huge, or anything that follows from it."""
+        if images_of(request.prompt):
+            return
         if len(self._checked) >= _MAX_REMEMBERED:
             self._checked.clear()
         prompt: Prompt
@@ -175,7 +183,9 @@ class RowParser:
         if body.model != self._model and body.model and body.model not in self.other_models:
             _note(self.other_models, [body.model])
         prompts: list[Prompt] = (
-            [chat_prompt(body)] if isinstance(body, ChatBody) else completion_prompts(body)
+            [chat_prompt(body, self._read_image)]
+            if isinstance(body, ChatBody)
+            else completion_prompts(body, self._read_image)
         )
         check_costs(body, len(prompts))
         sampling = _sampling(body, self._seed_for(body, number, 0), fields)

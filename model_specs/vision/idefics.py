@@ -76,7 +76,8 @@ class IdeficsVision(Vision, frozen=True, kw_only=True):
         if own.do_resize:
             long, short = own.size.longest_edge, short_side(own.size.longest_edge)
             short = max(short + short % 2, 1)
-            is_wide = is_wide or short >= long
+            if short >= long:  # by that rounding
+                long, short, is_wide = short, long, short == long or not is_wide
             if long > _LONGEST_EDGE:
                 long, short = _LONGEST_EDGE, max(short_side(_LONGEST_EDGE), 1)
         along = -(-long // tile)

@@ -42,6 +42,12 @@ def _job_options(
         ),
     ] = None,
     id_column: Annotated[str | None, _text("NAME", "The column that holds the custom_id.")] = None,
+    image_columns: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--image-column", metavar="NAME", help="A column of images that go with the message."
+        ),
+    ] = None,
     delimiter: Annotated[str | None, _text("CHARACTER", "A CSV file's, such as ';'.")] = None,
     encoding: Annotated[str | None, _text("NAME", "A CSV file's, if it is not UTF-8.")] = None,
     literal_quotes: Annotated[
@@ -62,6 +68,7 @@ def _job_options(
         embed=embed,
         fields=dict(map(_field, fields or [])),
         id_column=id_column,
+        image_columns=tuple(image_columns or ()),
         layout=Layout(
             delimiter=None if delimiter is None else _delimiter(delimiter),
             encoding=encoding,

@@ -58,7 +58,9 @@ def examples(config: Config, requests: Path, output: Iterable[bytes]) -> Iterato
 
 def _text(prompt: Prompt) -> str:
     if isinstance(prompt, Chat):
-        return str(prompt.messages[-1]["content"])
+        if isinstance(content := prompt.messages[-1]["content"], list):
+            return " ".join(part.get("text", "[image]") for part in content)
+        return str(content)
     return prompt.text if isinstance(prompt, Text) else str(prompt.ids)
 
 

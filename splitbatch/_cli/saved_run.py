@@ -128,6 +128,11 @@ class SavedRun:
         except StoreError as error:
             say(f"warning: {error}")
             return None
+        if self.store.images_have_changed(job, self.config):
+            say(f"some images have changed since job {job.id} read them")
+            # It stays in its series, and so gives its other answers to the job that follows it.
+            self.store.respecify(job.id, owner="run-" + _digest(self.owner, job.id))
+            return None
         outdated = job.status == "completed" and job.spec.metadata != self._metadata
         if job.planned and not outdated:
             return job

@@ -183,6 +183,10 @@ def findings(report: "Report") -> list[str]:
             f"output tokens: at most {report.max_completion_tokens:,}; "
             f"{count(report.rows_without_max_tokens, 'row')} without max_tokens",
         ]
+    if report.images:
+        lines.append(
+            f"images: {report.images:,}, with {report.image_tokens:,} of the prompt tokens"
+        )
     over = count(report.over_context, "row")
     lines.append(f"context: {report.max_model_len:,} tokens; {over} over it")
     if report.truncated_rows:

@@ -4,6 +4,7 @@ import logging
 
 from msgspec.structs import replace
 
+from jobs.input.images.paths import require_media_root
 from model_specs.files import find_model, tokenizer_folder
 from model_specs.fingerprint import fingerprint
 from model_specs.generation import sampling_warnings
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def plan_cluster(config: Config) -> tuple[Config, list[Placement]]:
+    require_media_root(config)
     config, placements = plan_groups(config)
     warn_of_sampling_defaults(config)
     return config, placements

@@ -22,6 +22,7 @@ _COMMAND_KEYS = ("config", "url", "role", "group", "devices", "memory_share", "t
 _SERVICE_LINK = re.compile(
     r"\w+_(PORT=(tcp|udp|sctp)://|PORT_\d+_(TCP|UDP|SCTP)\w*=|SERVICE_(HOST|PORT)\w*=)"
 )
+_HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:(?P<port>[0-9]{1,5}))?")
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Config)}
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,9 @@ def load_config(
         module, _, function = plugin.partition(":")
         if not all(part.isidentifier() for part in [*module.split("."), function]):
             raise UsageError(f"--plugin takes module:function, not {plugin!r}")
+    for host in config.media_host:
+        if not (found := _HOST.fullmatch(host)) or int(found["port"] or 0) >= 1 << 16:
+            raise UsageError(f"--media-host takes HOST or HOST:PORT, not {host!r}")
     return config
 
 

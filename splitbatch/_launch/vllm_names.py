@@ -7,6 +7,7 @@ SYNONYMS = {
     "kv_dtype": ("--kv-cache-dtype",),
     "kv_block_size": ("--block-size",),
     "decode_steps": ("--num-scheduler-steps",),
+    "media_root": ("--allowed-local-media-path",),
     "prefix_sharing": ("--enable-prefix-caching/--no-enable-prefix-caching",),
 }
 
@@ -26,6 +27,8 @@ _ADVICE = {
     "--enable-auto-tool-choice": "leave it out, since tool calls are always read",
     "--tool-call-parser": "the format is found from the chat template, or set by --reply-format",
     "--reasoning-parser": "the format is found from the chat template, or set by --reply-format",
+    "--allowed-media-domains": "use --media-host, once for each host",
+    "--language-model-only": "use --no-images",
     "--tokenizer": "the tokenizer is read from --model",
     "--served-model-name": "leave it out, since a row may name any model",
     "--seed": "give each row a `seed`",

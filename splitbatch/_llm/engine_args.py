@@ -7,7 +7,7 @@ from splitbatch._launch import vllm_names
 _SETTINGS = {
     flags[0].partition("/")[0].removeprefix("--").replace("-", "_"): name
     for name, flags in vllm_names.SYNONYMS.items()
-}
+} | {"allowed_media_domains": "media_host"}
 _VALUES = {
     "dtype": {"half": "float16", "float": "float32"},
     "generation_config": {"auto": "model", "vllm": "ignore"},
@@ -23,7 +23,7 @@ _VARIABLES = {"download_dir": "HF_HUB_CACHE", "hf_token": "HF_TOKEN"}
 # A checkpoint's own config says that it is in one of these.
 _STORED_FORMATS = ("awq", "awq_marlin", "compressed-tensors", "gptq", "gptq_marlin")
 _WITHOUT_EFFECT = """
-    additional_config allowed_local_media_path allowed_media_domains async_scheduling
+    additional_config async_scheduling
     attention_backend attention_config code_revision compilation_config cpu_offload_gb
     cudagraph_capture_sizes data_parallel_size disable_async_output_proc disable_cascade_attn
     disable_custom_all_reduce disable_log_stats distributed_executor_backend enable_chunked_prefill

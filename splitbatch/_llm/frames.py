@@ -14,9 +14,11 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from splitbatch._llm.images import data_url, is_pillow_image
 from splitbatch._tables.suffixes import distinct
 
-_SCALARS = {str, bool, float, datetime.date, datetime.datetime, datetime.time}
+_SCALARS = {str, bytes, bool, float, datetime.date, datetime.datetime, datetime.time}
+_LARGE: dict[type, pa.DataType] = {str: pa.large_string(), bytes: pa.large_binary()}
 _JSON = (str, int, float, list, tuple, dict, type(None))
 
 
@@ -144,7 +146,7 @@ def _from_python(cells: list[Any]) -> pa.Array:
     """Arrow would make one type of a mixed column, and so 1 into 1.0, but JSON keeps each cell."""
     kinds = {type(cell) for cell in cells if cell is not None}
     if len(kinds) == 1 and kinds <= _SCALARS:
-        return pa.array(cells, pa.large_string() if kinds == {str} else None)
+        return pa.array(cells, _LARGE.get(kinds.pop()))
     encode = msgspec.json.Encoder(enc_hook=_plain).encode
     cells = [cell if isinstance(cell, _JSON) else _plain(cell) for cell in cells]
     texts = pa.array([None if cell is None else encode(cell) for cell in cells], pa.large_string())
@@ -152,6 +154,8 @@ def _from_python(cells: list[Any]) -> pa.Array:
 
 
 def _plain(cell: Any) -> Any:
+    if is_pillow_image(cell):
+        return data_url(cell)
     return cell.tolist() if hasattr(cell, "tolist") else str(cell)
 
 

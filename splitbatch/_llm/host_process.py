@@ -11,6 +11,7 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any
 
+from splitbatch._llm.images import data_url, is_pillow_image
 from splitbatch._llm.messages import Ask, Done, Part, Progress
 
 
@@ -80,7 +81,9 @@ def _stop(control: socket.socket, process: "subprocess.Popen[bytes]", owner: int
 
 
 def _plain(value: Any) -> Any:
-    """For what JSON lacks: NumPy's and torch's arrays and numbers, and Pydantic's objects."""
+    """For what JSON lacks: NumPy's and torch's arrays and numbers, models and images."""
+    if is_pillow_image(value):
+        return data_url(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     if hasattr(value, "model_dump"):

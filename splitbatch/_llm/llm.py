@@ -78,8 +78,8 @@ class LLM:
         _refuse(lora_request=lora_request)
         if priority is not None:
             warnings.warn("priority is ignored, as no answer depends on it", stacklevel=2)
-        prompts = requests.prompt_list(prompts)
-        return self._generate(prompts, None, sampling_params, tokenization_kwargs, use_tqdm)
+        listed = requests.prompt_list(prompts, with_images=True)
+        return self._generate(listed, None, sampling_params, tokenization_kwargs, use_tqdm)
 
     def chat(
         self,
@@ -161,6 +161,7 @@ class LLM:
         system: str | None = None,
         choices: Iterable[str] | None = None,
         schema: Any = None,
+        image_column: str | Sequence[str] = (),
         embed: bool = False,
         sampling_params: SamplingParams | None = None,
         use_tqdm: UseTqdm = True,
@@ -171,7 +172,7 @@ class LLM:
         It takes a pandas or Polars frame, an Arrow table or a list of dicts, and returns a new one
         of that kind, with the answer columns added. `schema` is a JSON schema or a Pydantic model,
         and `fields` are request fields, such as `temperature=0`. With `embed`, the column is
-        `embedding`.
+        `embedding`. `image_column` names one or more columns of images.
         """
         from splitbatch._llm.frames import frame_of  # pyarrow is slow to import
 
@@ -179,6 +180,7 @@ class LLM:
         if not (len(frame) or frame.names()):  # an empty list has no columns to check
             return copy.copy(table)
         options = requests.job_options(template, system, choices, schema, sampling_params, fields)
+        options["image_columns"] = [image_column] if isinstance(image_column, str) else image_column
         request = {"call": "map", "names": frame.names(), "options": options | {"embed": embed}}
         [answers] = self._run(request, len(frame), use_tqdm, stacklevel=3, on_ask=frame.encode)
         return cast(Table, frame.with_answers(answers))

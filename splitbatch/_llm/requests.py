@@ -19,21 +19,28 @@ _SAME_IN_A_REQUEST = """
 _MAX_BIAS = 100
 
 
-def prompt_list(prompts: Any) -> list[str | list[int]]:
+def prompt_list(prompts: Any, with_images: bool = False) -> list[Any]:
     """From one prompt, or from any iterable of them."""
     if isinstance(prompts, str | Mapping):
         prompts = [prompts]
     prompts = list(prompts)
     if prompts and isinstance(prompts[0], Integral):
         prompts = [prompts]
-    return [_prompt(prompt, number) for number, prompt in enumerate(prompts)]
+    return [_prompt(prompt, number, with_images) for number, prompt in enumerate(prompts)]
 
 
-def _prompt(prompt: Any, number: int) -> str | list[int]:
+def _prompt(prompt: Any, number: int, with_images: bool) -> str | list[int] | Json:
+    """Only a text with images stays a dict."""
     if isinstance(prompt, Mapping):
         given = {name for name, value in prompt.items() if value is not None}
-        if others := given - {"prompt", "prompt_token_ids", "cache_salt"}:
+        if others := given - {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data"}:
             raise ValueError(f"prompt {number} has {min(others)}, which is not supported")
+        if data := prompt.get("multi_modal_data"):
+            if not with_images:
+                raise ValueError(f"prompt {number} has multi_modal_data, which only generate takes")
+            if "prompt_token_ids" in given or not isinstance(prompt.get("prompt"), str):
+                raise ValueError(f"prompt {number} has multi_modal_data, so it must be text")
+            return {"prompt": prompt["prompt"], "multi_modal_data": data}
         prompt = prompt.get("prompt_token_ids" if "prompt_token_ids" in given else "prompt")
     if isinstance(prompt, str):
         return prompt

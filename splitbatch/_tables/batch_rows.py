@@ -96,6 +96,8 @@ class BatchRows(Input):
         first = self.files[0]
         if format_of(first.name) not in (None, "jsonl") and not self._is_jsonl(first):
             raise UsageError(self._how_to_run(first))
+        if self.options.image_columns:
+            raise UsageError("--image-column needs --template, which is the text beside the image")
         if self.options.id_column is not None or self.options.layout != Layout():
             raise UsageError("--id-column and the options for reading a table need --template")
 

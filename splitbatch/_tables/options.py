@@ -26,5 +26,6 @@ class JobOptions(msgspec.Struct, frozen=True, kw_only=True):
     embed: bool = False  # the rows ask for their text's vector
     fields: Mapping[str, Any] = {}  # for every row that does not give them
     id_column: str | None = None
+    image_columns: tuple[str, ...] = ()  # their images go before the template's text
     layout: Layout = Layout()
     files: tuple[str, ...] = ()  # those that the options were read from

@@ -9,9 +9,10 @@ import pyarrow as pa
 
 from jobs.validation.fields import Json
 from jobs.validation.rows import failed_row
-from protocol.errors import UsageError
+from protocol.errors import Failure, RowError, UsageError
 from splitbatch._tables.cells import BATCH_BYTES, FAULT, as_text, faults_of, python_cells
-from splitbatch._tables.columns import find_columns
+from splitbatch._tables.columns import find_columns, listed
+from splitbatch._tables.images import image_parts
 from splitbatch._tables.job_fields import is_chat, job_fields, messages_field
 from splitbatch._tables.options import JobOptions
 from splitbatch._tables.templates import Template, variable
@@ -39,7 +40,11 @@ class RequestBuilder:
         self._system = Template("--system", options.system or "", columns)
         self.columns = self._user.columns | self._system.columns  # those that the templates read
         if not self.columns:
-            _doubt_constant(options.template, columns)
+            _doubt_constant(options.template, columns, bool(options.image_columns))
+        self._images = find_columns("--image-column", options.image_columns, columns)
+        if self._images and not self._is_chat:
+            raise UsageError("--image-column needs rows that are chats")
+        self.image_columns = set(self._images.values())
         self._id = None
         if options.id_column is not None:
             [self._id] = find_columns("--id-column", [options.id_column], columns).values()
@@ -80,9 +85,24 @@ class RequestBuilder:
         texts, failures = self._user.render(cells, size)
         systems, system_failures = self._system.render(cells, size)
         rows = list(map(self._row, ids, texts, systems))
+        if self._images:
+            failures = self._add_images(batch, rows) | failures
         for row, failure in (system_failures | failures | faults_of(batch)).items():
             rows[row] = failed_row(ids[row], failure)
         return rows
+
+    def _add_images(self, batch: pa.RecordBatch, rows: list[Json]) -> dict[int, Failure]:
+        failures, is_response = {}, self._messages == "input"
+        columns, kind = listed(self._images), "input_text" if is_response else "text"
+        cells = zip(*(python_cells(batch, index) for index in self._images.values()), strict=True)
+        for number, own in enumerate(cells):
+            message = rows[number][self._messages][-1]
+            text = [{"type": kind, "text": message["content"]}] if message["content"] else []
+            try:
+                message["content"] = image_parts(list(own), columns, is_response) + text
+            except RowError as error:
+                failures[number] = error.failure
+        return failures
 
     def _row(self, custom_id: str, text: str, system: str) -> Json:
         if not self._is_chat:
@@ -93,8 +113,9 @@ class RequestBuilder:
         return {"custom_id": custom_id, self._messages: messages, **self._fields}
 
 
-def _doubt_constant(template: str, columns: list[str]) -> None:
+def _doubt_constant(template: str, columns: list[str], has_images: bool) -> None:
     for name in columns:
         if name and f"{{{name}}}" in template:
             raise UsageError(f"--template is Jinja, so write {{{name}}} as {variable(name)}")
-    log.warning("the template names no column, so every row gets the same prompt")
+    if not has_images:
+        log.warning("the template names no column, so every row gets the same prompt")

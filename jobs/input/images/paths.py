@@ -6,8 +6,16 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from jobs.input.images.refusals import MAX_IMAGE_BYTES, forbidden, too_large, unavailable
+from protocol.config import Config
+from protocol.errors import UsageError
 
 _FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # opening a pipe would wait for its writer
+
+
+def require_media_root(config: Config) -> None:
+    """A mistyped one should show before a model loads, and not as a failure in every row."""
+    if config.media_root and not os.path.isdir(os.path.expanduser(config.media_root)):
+        raise UsageError(f"--media-root {config.media_root} is not a folder")
 
 
 def read_path(source: str, media_root: str | None) -> bytes:
@@ -16,7 +24,7 @@ def read_path(source: str, media_root: str | None) -> bytes:
         source = unquote(source[7:].removeprefix("localhost"))
     elif "://" in source[:16]:
         raise forbidden("is not a data: URL, an http or https URL, or a path")
-    if media_root is None:
+    if not media_root:
         raise forbidden("is a path, and no --media-root says where images may be read")
     try:
         root = Path(media_root).expanduser().resolve()

@@ -57,7 +57,7 @@ class ImageSources:
                 return read_path(source, self._root)
             if not self._hosts:
                 raise forbidden("is a URL, and no --media-host says where images may be fetched")
-            return (self._started.pop(source, None) or self._downloads.start(source)).result()
+            return self._fetch(source)
         except Refused as error:
             code, problem = error.args
             raise RowError(code, f"{shown(source)} {problem}", "messages") from None
@@ -65,6 +65,11 @@ class ImageSources:
     def ahead(self, items: Iterator[T], sources_of: Callable[[T], Iterable[str]]) -> Iterator[T]:
         """The same items, while the URLs of the next few are already on their way."""
         return self._ahead(items, sources_of) if self._hosts else items
+
+    def cancel(self) -> None:
+        """Any thread may call it. A `read` that waits for a download raises CancelledError."""
+        for download in list(self._started.values()):
+            download.cancel()
 
     def close(self) -> None:
         if "_downloads" in vars(self):
@@ -75,6 +80,14 @@ class ImageSources:
         from jobs.input.images.downloads import Downloads  # httpx is slow to import
 
         return Downloads(self._hosts)
+
+    def _fetch(self, url: str) -> bytes:
+        if url not in self._started:
+            self._started[url] = self._downloads.start(url)
+        try:
+            return self._started[url].result()
+        finally:
+            del self._started[url]
 
     def _ahead(self, items: Iterator[T], sources_of: Callable[[T], Iterable[str]]) -> Iterator[T]:
         waiting: deque[tuple[T, list[str]]] = deque()

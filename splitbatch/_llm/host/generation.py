@@ -15,10 +15,11 @@ from itertools import cycle, islice
 from typing import Any
 
 from jobs.input.reader import RawRow
+from jobs.validation.images import unread
 from jobs.validation.rows import RowParser
 from jobs.work import Answer
 from protocol.errors import Failure, RowError, UsageError
-from protocol.requests import Choice, Request, TokenLogprob
+from protocol.requests import Choice, Image, Request, TokenLogprob
 from splitbatch._llm.host.call import Call
 from splitbatch._llm.host.session import Session
 from splitbatch.outputs import CompletionOutput, Logprob, RequestOutput
@@ -50,7 +51,7 @@ def generate(
     """`settings` has one entry for all prompts, or one for each."""
     session.require("generate")
     parser = RowParser(session.config.model, 0, int(time.time()))
-    renderer = _Renderer(session, parser, chat) if chat else None
+    renderer = _Renderer(session, chat) if chat else None
     try:
         for each in settings:
             _parse(parser, _body("text", each))
@@ -60,6 +61,8 @@ def generate(
         raise UsageError(str(error)) from None
     rows = []
     for prompt, own in zip(prompts, cycle(settings)):
+        if isinstance(prompt, dict):
+            prompt, own = prompt["prompt"], own | {"multi_modal_data": prompt["multi_modal_data"]}
         text = prompt if isinstance(prompt, str) else None
         rows.append(renderer.row(prompt, own) if renderer else _Row(prompt, own, text))
         if len(rows) % _AT_ONCE == 0:
@@ -89,8 +92,14 @@ def _parse(parser: RowParser, body: Json) -> Request:
 
 
 class _Renderer:
-    def __init__(self, session: Session, parser: RowParser, options: Json) -> None:
-        self._session, self._parser, self._options = session, parser, options
+    def __init__(self, session: Session, options: Json) -> None:
+        self._session, self._options = session, options
+        self._parser = RowParser(session.config.model, 0, int(time.time()), None, self._note_image)
+        self._sources: list[str] = []  # of the last chat's images, which the job will read
+
+    def _note_image(self, source: str) -> Image:
+        self._sources.append(source)
+        return unread(source)
 
     @cached_property
     def _max_len(self) -> int:
@@ -101,13 +110,18 @@ class _Renderer:
         settings = {"add_special_tokens": False} | settings  # the template writes them
         limit = settings.pop("truncate_prompt_tokens", None)
         body = {"max_tokens": settings.get("max_tokens"), "truncate_prompt_tokens": limit}
+        self._sources = []
         try:
             request = _parse(self._parser, {"messages": messages, **body, **self._options})
-            if limit:
+            if self._sources:
+                _ = tokenizer.vision  # a text model's template could fail with a worse message
+                settings["multi_modal_data"] = {"image": self._sources}
+                settings["truncate_prompt_tokens"] = limit
+            elif limit:
                 ids, truncated = encode_within(tokenizer, request, self._max_len)
                 if truncated:
                     return _Row(ids, settings, tokenizer.decode(ids), truncated=True)
-            text = tokenizer.render(request.prompt, request.submitted_at)
+            text = tokenizer.render_text(request.prompt, request.submitted_at)
         except RowError as error:
             if error.failure.code == "no_chat_template":
                 raise UsageError("the model has no chat template; use LLM.generate") from None

@@ -25,7 +25,9 @@ def map_frame(
         raise UsageError(f"an argument of map has the wrong type: {error}") from None
     session.require("embed" if job_options.embed else "generate")
     builder = RequestBuilder(pa.schema((name, pa.null()) for name in names), job_options)
-    records = pa.ipc.open_stream(call.ask(sorted(builder.columns))).read_all()
+    records = pa.ipc.open_stream(
+        call.ask(sorted(builder.columns | builder.image_columns))
+    ).read_all()
     with ExitStack() as stack:
         output: Iterable[bytes] = ()
         if records.num_rows:

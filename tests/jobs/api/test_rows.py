@@ -19,7 +19,7 @@ from tests.jobs.api.harness import MAX_LEN, POOL_TOKENS, SECOND_EOS, chat_ids, j
 MESSAGES = [{"role": "user", "content": "name one thing"}]
 CHAT = {"messages": MESSAGES, "max_tokens": 6, "temperature": 0}
 TEXT = {"prompt": "the river", "max_tokens": 6, "temperature": 0}
-IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+AUDIO = [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": ""}}]}]
 SPLIT_TEXT = "  🦜 鬱"
 
 
@@ -37,7 +37,7 @@ BAD = {
     "empty": (TEXT | {"prompt": ""}, "prompt"),
     "negative": (CHAT | {"max_tokens": -1}, "max_tokens"),
     "nan": (CHAT | {"temperature": math.nan}, "temperature"),
-    "image": (CHAT | {"messages": IMAGE}, "messages[0].content[0]"),
+    "audio": (CHAT | {"messages": AUDIO}, "messages[0].content[0]"),
     "unsupported": (CHAT | {"use_beam_search": True}, "use_beam_search"),
     "schema": (CHAT | schema({"type": "no such type"}), "response_format"),
     "regex": (TEXT | {"guided_regex": "(a"}, "guided_regex"),

@@ -178,7 +178,8 @@ def test_allowed_tools_narrow_the_tools(mode):
         (chat("a", max_tokens=2, min_tokens=3), "invalid_value", "min_tokens"),
         (chat("a", guided_regex="a", guided_choice=["a"]), "invalid_value", "guided_choice"),
         (chat("a", None), "invalid_value", "messages[0].content"),
-        (chat("a", [{"type": "image_url"}]), "unsupported_parameter", "messages[0].content[0]"),
+        (chat("a", [{"type": "image_url"}]), "invalid_value", "messages[0].content[0]"),
+        (chat("a", [{"type": "video_url"}]), "unsupported_parameter", "messages[0].content[0]"),
         (chat("a", tools=[{"type": "web_search"}]), "unsupported_parameter", "tools[0]"),
         (
             chat("a", continue_final_message=True, add_generation_prompt=True),
