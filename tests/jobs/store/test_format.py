@@ -12,7 +12,7 @@ from protocol.requests import Chat, Choice, Request, Sampling, Text, TokenIds, T
 
 # A field at its default is not stored.
 DEFAULTS = {
-    Text: {"add_special_tokens": True},
+    Text: {"add_special_tokens": True, "images": ()},
     Chat: {
         "tools": None,
         "tool_choice": "auto",
@@ -20,6 +20,7 @@ DEFAULTS = {
         "parallel_tool_calls": True,
         "template_kwargs": None,
         "ending": "new",
+        "images": (),
     },
     Sampling: {
         "seed": 0,
@@ -44,6 +45,7 @@ DEFAULTS = {
         "share": 1.0,
         "truncate_prompt_tokens": None,
         "return_token_ids": False,
+        "pooling": None,
     },
     Answer: {
         "choices": msgspec.NODEFAULT,  # a new, empty list
@@ -64,6 +66,7 @@ DEFAULTS = {
         "reasoning_tokens": 0,
         "unseen": 0,
         "ids": None,
+        "pooled": None,
     },
 }
 # An array does not name its fields.
@@ -74,7 +77,7 @@ ORDERS = {
     "origin",
     Origin: "seed submitted_at",
     Choice: "index text finish_reason completion_tokens stop_reason reasoning tool_calls logprobs "
-    "reasoning_tokens unseen ids",
+    "reasoning_tokens unseen ids pooled",
     TokenIds: "prompt generated top",
     TokenLogprob: "token logprob top",
 }
