@@ -50,7 +50,8 @@ def _run(client: Client, home: Path, startup_seconds: float, rows: list[Row]) ->
         client.download(job["id"], file)
     seconds = time.perf_counter() - began
     if job["request_counts"]["completed"] != len(rows):
-        sys.exit(f"not every row was answered: {job['request_counts']}")
+        first = next((row["error"] for row in client.results(job["id"]) if row["error"]), None)
+        sys.exit(f"not every row was answered: {job['request_counts']}; the first error: {first}")
     answers = [json.loads(line) for line in output.read_text().splitlines()]
     report = {
         "rows": len(rows),

@@ -53,7 +53,15 @@ class PromptImages:
         """Says why, if the prompt cannot run here."""
         if isinstance(self._steps, Failure):
             return self._steps
-        if self._indivisible and not self._fits(seq_group):
+        assert seq_group.images
+        largest = max(span.grid.tokens for span in seq_group.images.spans)
+        if largest > (most := self._steps.budget.most_tokens or largest):
+            message = (
+                f"an image has {largest:,} tokens, but this GPU has memory for images of up to "
+                f"{most:,}; make it smaller, or lower the size in the model's image processor"
+            )
+            return Failure("limit_exceeded", message, "messages")
+        if self._indivisible and not self._fits(seq_group, largest):
             message = (
                 "an image's tokens must be computed in one step, and the KV pool is too small for "
                 "that; raise --kv-cache-tokens"
@@ -132,11 +140,10 @@ class PromptImages:
             else:
                 batch.shifts[len(batch.lengths) - 1] = int(positions[0, 0]) - start
 
-    def _fits(self, seq_group: SequenceGroup) -> bool:
+    def _fits(self, seq_group: SequenceGroup, largest: int) -> bool:
         """The longest sequence that the pool promises counts on windows that slide by a token."""
-        assert seq_group.images
-        cache, longest = self._cache, max(span.grid.tokens for span in seq_group.images.spans)
-        count, ahead = cache.blocks_for(seq_group.final_length), cache.blocks_for(longest)
+        cache = self._cache
+        count, ahead = cache.blocks_for(seq_group.final_length), cache.blocks_for(largest)
         if all(count <= group.span for group in cache.groups):
             return True
         peaks = (group.pages_for(min(count, group.span + ahead)) for group in cache.groups)

@@ -39,7 +39,7 @@ from model_runtime.vision.steps import ImageSteps
 from model_runtime.weights.load import load_model
 from model_specs.cache_layout import layer_groups, state_group
 from model_specs.load import load_spec
-from model_specs.memory import check_fits
+from model_specs.memory import check_fits, cuda_margin
 from model_specs.precision import check_format, choose_dtype, widen_without_fp8
 from model_specs.sparse_patterns import load_patterns
 from model_specs.spec import ModelSpec
@@ -54,6 +54,7 @@ from model_specs.step_sizes import (
     step_sizes,
 )
 from model_specs.vision import load_vision, no_images
+from model_specs.vision.memory import image_budget
 from protocol.config import Config, Placement
 from protocol.errors import Failure, RowError
 
@@ -145,11 +146,11 @@ class Runner:
             self._flat_room = self._most_tokens * widest // values
         steps = self._step_bytes()
         reserve = steps + activation_bytes(spec, self._graph_tokens, tp.size, self.dtype.itemsize)
-        self.images = self._image_steps()
-        if isinstance(self.images, ImageSteps):
-            reserve += self.images.encoder.reserve(self.sizes.prefill_chunk, steps)
         # The decode graphs keep scratch memory of their own.
         reserve += scratch_bytes(spec, self.sizes.max_sequences, tp.size, self.dtype.itemsize)
+        self.images = self._image_steps(steps, reserve)
+        if isinstance(self.images, ImageSteps):
+            reserve += self.images.budget.reserve
         self.pages = tp.least(pool_pages(config, self.placement, tp.device, self._shapes, reserve))
         self.pools = self._shapes.allocate(self.pages, tp.device)
         self._caches = [x.records if isinstance(x, StatePool) else x.data for x in self.pools]
@@ -221,16 +222,22 @@ class Runner:
         )
         return max(layers, logit_bytes(spec, sizes, size, item_size))
 
-    def _image_steps(self) -> ImageSteps | Failure:
+    def _image_steps(self, step_bytes: int, reserve: int) -> ImageSteps | Failure:
+        room = None
+        if self.tp.device.type == "cuda":
+            room = describe_device(self.placement, self.tp).memory
+            room -= reserve + cuda_margin(self.tp.size)
         try:
             if self.placement.role == "decode":
                 raise no_images("this group only decodes")
             vision = load_vision(self.config)
             if any(x.prefill and x.spec.sees_whole_images for x in self.model.attentions()):
                 raise no_images("a plugin's prefill attention cannot look ahead within an image")
+            chunk, size = self.sizes.prefill_chunk, self.dtype.itemsize
+            budget = image_budget(vision, self.spec, chunk, size, step_bytes, room)
         except RowError as error:
             return error.failure
-        return ImageSteps(self.config, self.spec, vision, self.tp, self.dtype)
+        return ImageSteps(self.config, self.spec, vision, budget, self.tp, self.dtype)
 
     def _capture_graphs(self) -> None:
         if self._graph_tokens:

@@ -12,7 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from model_specs.spec import ModelSpec
 from model_specs.vision import no_images
-from model_specs.vision.base import TOWER_BATCH, Vision
+from model_specs.vision.base import Vision
+from model_specs.vision.memory import KEPT_TOKENS, TOWER_BATCH
 from protocol.config import Config
 
 if TYPE_CHECKING:
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_KEPT_TOKENS = 8192  # of the latest images, beside those that a step needs
 # Not cuDNN, which builds a plan for each size of image.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -50,24 +50,6 @@ class ImageEncoder:
         self._features: OrderedDict[bytes, Tensor] = OrderedDict()  # the latest last
         self.encoded_images = 0
 
-    def reserve(self, chunk: int, step_bytes: int) -> int:
-        """The memory to keep free for images, beside the `step_bytes` that any step may take.
-
-        The tower runs before the decoder's layers, so its activations use that memory too.
-        """
-        tower, size = self._vision.tower, self._dtype.itemsize
-        most_tokens = min(tower.most_tokens, self._spec.context)
-        patches = max(TOWER_BATCH, most_tokens * tower.patches_per_token)
-        # Qwen's and Gemma's RoPE holds several copies of q and k in float32.
-        width = max(2 * tower.mlp_size + 6 * tower.hidden_size, 20 * tower.hidden_size)
-        tokens = _KEPT_TOKENS + 2 * (chunk + most_tokens)
-        vectors = tokens * (1 + self._vision.deepstack) * self._spec.hidden_size
-        total = (tower.parameters * 21 // 20 + vectors) * size
-        total += max(patches * width * size - step_bytes, 0)
-        if self._device.type == "cuda":
-            log.info("%d MiB are kept for images, unless --no-images is given", total >> 20)
-        return total
-
     def tower(self) -> "Tower":
         """Loaded for the first image, so that a job of text waits for neither it nor transformers.
 
@@ -94,7 +76,7 @@ class ImageEncoder:
             known.move_to_end(part.digest)
         joined = torch.cat([known[part.digest][part.tokens] for part in parts])
         kept = sum(map(len, known.values()))
-        while kept > _KEPT_TOKENS and len(known) > 1:  # the last may go on in the next chunk
+        while kept > KEPT_TOKENS and len(known) > 1:  # the last may go on in the next chunk
             kept -= len(known.popitem(last=False)[1])
         return joined
 

@@ -1,5 +1,6 @@
 """One rank's part in the steps that have images' tokens in them."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +13,10 @@ from model_runtime.tensor_parallel import TensorParallel
 from model_runtime.vision.encoder import ImageEncoder, ImagePart
 from model_specs.spec import ModelSpec
 from model_specs.vision.base import Vision
+from model_specs.vision.memory import ImageBudget
 from protocol.config import Config
+
+log = logging.getLogger(__name__)
 
 
 class ImageSteps:
@@ -23,10 +27,14 @@ class ImageSteps:
         config: Config,
         spec: ModelSpec,
         vision: Vision,
+        budget: ImageBudget,
         tp: TensorParallel,
         dtype: torch.dtype,
     ) -> None:
         self.vision, self._spec, self._tp, self._dtype = vision, spec, tp, dtype
+        self.budget = budget
+        if tp.device.type == "cuda":
+            log.info("%d MiB are kept for images, as --no-images is not set", budget.reserve >> 20)
         self.encoder = ImageEncoder(config, spec, vision, tp.device, dtype)
         self._axes = None
         if section := vision.mrope_section:

@@ -7,15 +7,14 @@ that a prompt can be tokenised before its images are decoded.
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
 from protocol.requests import Image
 
+TokenId = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 Spell = Callable[[int], str]  # a token's text
-
-TOWER_BATCH = 16_384  # patches in one call of the tower, unless a single image has more
 
 
 class Grid(NamedTuple):

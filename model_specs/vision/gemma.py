@@ -5,11 +5,11 @@ import math
 import msgspec
 
 from model_specs.families.base import Count, Size
-from model_specs.vision.base import Grid, Spell, TowerShape, Vision, encoder_parameters
+from model_specs.vision.base import Grid, Spell, TokenId, TowerShape, Vision, encoder_parameters
 from protocol.requests import Image
 
 
-class SiglipTower(msgspec.Struct, frozen=True):
+class _SiglipTower(msgspec.Struct, frozen=True):
     num_hidden_layers: Count = 12
     hidden_size: Size = 768
     intermediate_size: Size = 3072
@@ -18,11 +18,11 @@ class SiglipTower(msgspec.Struct, frozen=True):
 
 
 class Gemma3Vision(Vision, frozen=True, kw_only=True):
-    vision_config: SiglipTower
+    vision_config: _SiglipTower
     mm_tokens_per_image: Count = 256
-    boi_token_index: Size = 255_999
-    eoi_token_index: Size = 256_000
-    image_token_index: Size = 262_144
+    boi_token_index: TokenId = 255_999
+    eoi_token_index: TokenId = 256_000
+    image_token_index: TokenId = 262_144
 
     @property
     def token(self) -> int:
@@ -65,9 +65,9 @@ class _Gemma4Processor(msgspec.Struct, frozen=True):
 class Gemma4Vision(Vision, frozen=True, kw_only=True):
     vision_config: _Gemma4Tower
     processor: _Gemma4Processor
-    boi_token_id: Size = 255_999
-    eoi_token_id: Size = 258_882
-    image_token_id: Size = 258_880
+    boi_token_id: TokenId = 255_999
+    eoi_token_id: TokenId = 258_882
+    image_token_id: TokenId = 258_880
 
     @property
     def token(self) -> int:

@@ -3,7 +3,7 @@
 import msgspec
 
 from model_specs.families.base import Count, Size
-from model_specs.vision.base import Grid, Spell, TowerShape, Vision, encoder_parameters
+from model_specs.vision.base import Grid, Spell, TokenId, TowerShape, Vision, encoder_parameters
 from protocol.requests import Image
 
 _LONGEST_EDGE = 4096  # whatever the processor's settings say
@@ -33,7 +33,7 @@ class IdeficsVision(Vision, frozen=True, kw_only=True):
     vision_config: _Tower
     processor: _Processor
     scale_factor: Count = 2
-    image_token_id: Size = 128_257
+    image_token_id: TokenId = 128_257
 
     @property
     def token(self) -> int:

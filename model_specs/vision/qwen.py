@@ -6,7 +6,7 @@ import msgspec
 
 from model_specs.families.base import Count, Size
 from model_specs.rope import merge_rope
-from model_specs.vision.base import Grid, Spell, TowerShape, Vision, encoder_parameters
+from model_specs.vision.base import Grid, Spell, TokenId, TowerShape, Vision, encoder_parameters
 from protocol.requests import Image
 
 _MOST_ASPECT = 200
@@ -50,7 +50,7 @@ class _Sections(msgspec.Struct):
 class QwenVision(Vision, frozen=True, kw_only=True):
     vision_config: _Tower
     processor: _Processor
-    image_token_id: Size
+    image_token_id: TokenId
 
     def __post_init__(self) -> None:
         _ = self.mrope_section  # so that a malformed one shows now

@@ -1,6 +1,7 @@
 """The published configs and processor settings, with random weights in their towers."""
 
 import json
+from functools import partial
 
 import PIL.Image
 import pytest
@@ -13,7 +14,9 @@ from model_runtime.vision.towers import TOWERS
 from model_specs.files import find_model
 from model_specs.load import load_spec
 from model_specs.vision import load_vision, processor_settings
+from model_specs.vision.memory import image_budget
 from protocol.config import Config
+from protocol.errors import RowError
 from protocol.requests import Image
 from tests.model_runtime.test_published import GEMMA
 
@@ -99,3 +102,13 @@ def test_the_towers_size_is_known_without_transformers(tmp_path, source, process
         tower = TOWERS[whole.model_type](whole, processor_settings(find_model(config)))
     parameters = sum(each.numel() for each in tower.parameters())
     assert load_vision(config).tower.parameters == pytest.approx(parameters, rel=0.03)
+
+
+def test_a_small_gpu_takes_smaller_images_or_none_and_keeps_its_pool(tmp_path):
+    config = publish(tmp_path, *PUBLISHED["qwen3_vl"][:2])
+    budget = partial(image_budget, load_vision(config), load_spec(config), 8192, 2, 1 << 30)
+    large, small = budget(55 << 30), budget(4 << 30)
+    assert (large.most_tokens, small.most_tokens) == (None, 4096)
+    assert small.reserve < 2 << 30 < large.reserve < 5 << 30
+    with pytest.raises(RowError, match="over half of what the weights leave"):
+        budget(2 << 30)

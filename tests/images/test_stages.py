@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from model_specs.vision.memory import ImageBudget
 from protocol import messages as m
 from protocol.errors import Failure
 from tests.stages.rig import Rig, random_ids, request
@@ -148,6 +149,20 @@ def test_no_chunk_or_match_ends_inside_an_image_that_attends_both_ways(vision_mo
 def test_an_image_that_cannot_fit_beside_a_window_fails_its_row(vision_model):
     rig = rig_for(vision_model("gemma4"), kv_cache_tokens=96)
     assert "raise --kv-cache-tokens" in failure_of(rig, image_request(WIDE)).message
+
+
+def test_an_image_that_is_past_the_memory_for_images_fails_its_row(vision_model):
+    rig = rig_for(vision_model("qwen3_vl"))
+    rig.prefill.runner.images.budget = ImageBudget(0, most_tokens=54)
+    assert "55 tokens, but this GPU" in failure_of(rig, image_request(WIDE)).message
+    assert rig.run([image_request(TALL)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma3", "gemma4"])
+def test_towers_run_in_bfloat16(vision_model, family):
+    rig = rig_for(model := vision_model(family), dtype="bfloat16")
+    assert worst_error(rig, model, family, [image_request(WIDE, "say", TALL)]) < 0.5
 
 
 def test_a_broken_image_fails_only_its_own_row(vision_model):
