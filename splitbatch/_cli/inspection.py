@@ -29,6 +29,9 @@ from splitbatch._tables.options import JobOptions
     "max_model_len",
     "kv_cache_tokens",
     "kv_block_size",
+    "images",
+    "media_root",
+    "media_host",
     "max_job_bytes",
     "home",
 )

@@ -49,34 +49,27 @@ def sign(text, size):
 @pytest.mark.weights
 def test_smolvlm_gives_transformers_greedy_text_through_separate_pools(sandbox, root):
     """A strip is five tiles, where a page would be thirteen, and as many times slower."""
-    images = {
-        "a.png": sign("Gate 47 closes at nine", (900, 110)),
-        "b.png": sign("OPEN", (480, 100)),
-    }
-    for name, image in images.items():
-        image.save(root / name)
-    asked = [
-        ("a.png", "What does it say?"),
-        ("b.png", "What does it say?"),
-        ("a.png", "Which gate?"),
-    ]
-    rows = [image_row([name], text, max_tokens=12) for name, text in asked]
+    image = sign("Gate 47 closes at nine", (900, 110))
+    image.save(root / "sign.png")
+    asked = ["What does it say?", "Which gate?"]
+    rows = [image_row(["sign.png"], text, max_tokens=12) for text in asked]
     options = flags(model=SMOL_VLM, prefill=1, decode=1, media_root=root, kv_cache_tokens=2048)
     sandbox.run("run", sandbox.write_rows("in.jsonl", rows), "-o", "out.jsonl", *options)
     ours = [row["response"]["body"] for row in read_rows(sandbox.folder / "out.jsonl")]
 
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOL_VLM, dtype=torch.float32)
     processor = transformers.AutoProcessor.from_pretrained(SMOL_VLM, backend="pil")
-    for (name, text), body in zip(asked, ours, strict=True):
+    for text, body in zip(asked, ours, strict=True):
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}]
         prompt = processor.apply_chat_template(chat, add_generation_prompt=True)
-        inputs = processor(text=prompt, images=[images[name]], return_tensors="pt")
+        inputs = processor(text=prompt, images=[image], return_tensors="pt")
         length = inputs["input_ids"].shape[1]
         answer = model.generate(**inputs, max_new_tokens=12, do_sample=False)[0, length:]
         assert body["usage"]["prompt_tokens"] == length
         expected = processor.decode(answer, skip_special_tokens=True)
         assert body["choices"][0]["message"]["content"] == expected
     assert "47" in ours[0]["choices"][0]["message"]["content"]
+    assert max(body["usage"]["prompt_tokens_details"]["cached_tokens"] for body in ours) > 5 * 64
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,13 @@ def test_a_jobs_images_count_towards_its_size(store, root):
     assert job.status == "failed" and "images are past --max-job-bytes" in job.error
 
 
+def test_a_rows_distinct_images_must_fit_in_a_message(store, monkeypatch):
+    monkeypatch.setattr("jobs.validation.images.MAX_IMAGES_BYTES", len(A) + len(B))
+    job = submit(store, [image_row(A, B, A), image_row(A, B, C)])
+    assert [row["error"]["code"] for row in results(store, job)] == ["limit_exceeded"]
+    assert [work.row for work in taken(store, job)] == [1]
+
+
 def test_ctrl_c_does_not_wait_for_downloads(store, server):
     def interrupt():
         wait_for(lambda: server.hits)
@@ -155,6 +162,15 @@ def test_an_unfinished_run_does_not_go_on_with_an_image_that_has_changed(run, ro
     run(rows, "--media-root", root, status=1)
     (root / "a").write_bytes(B)
     assert run(rows, "--media-root", root) == 3
+
+
+def test_check_takes_the_options_for_images(run, root, sandbox, vision_model):
+    (root / "a").write_bytes(A)
+    (table := sandbox.folder / "in.csv").write_text("page\na\n")
+    options = "--template", "say", "--image-column", "page", "--media-root", root
+    model = "--model", vision_model("qwen3_vl")
+    status, said = run.commands("check", table, *options, *model, "--media-host", "127.0.0.1")
+    assert status == 0 and "images: 1, with 6 of the prompt tokens" in said
 
 
 def test_a_mistyped_root_shows_before_the_model_loads(run, root):

@@ -38,7 +38,7 @@ def describe(data: bytes, name: str) -> Image:
     """From the file's header alone. `name` is what an error calls it."""
     with _opened(data, name) as (file, orientation):
         width, height = file.size[::-1] if orientation >= 5 else file.size
-    return Image(sha256(data).digest(), width, height)
+    return Image(sha256(data).digest(), width, height, len(data))
 
 
 def decode(data: bytes, name: str) -> PIL.Image.Image:
