@@ -21,6 +21,7 @@ from protocol.messages import Apply
 from splitbatch._worker import orders
 from splitbatch._worker.cpu_threads import CpuThreads
 from splitbatch._worker.plugins import Context, call_exposed, load_plugins
+from splitbatch._worker.tuning import keep_few_cpu_kernels
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,9 @@ class Rank:
         log.info("joining the group as rank %d of %d", start.rank, placement.tp)
         tp = TensorParallel(config, placement, start.rank, start.rendezvous)
         log.info("loading the weights of %s on %s", config.model, tp.device)
-        self.runner = _runner_type(load_spec(config))(config, placement, tp)
+        if not (spec := load_spec(config)).generates:
+            keep_few_cpu_kernels()
+        self.runner = _runner_type(spec)(config, placement, tp)
         self.context = Context(placement.role, start.rank, placement.tp, config)
         load_plugins(self.runner.model, self.context)
         log.info("allocating the KV pool and preparing kernels")

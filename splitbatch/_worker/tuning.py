@@ -26,6 +26,15 @@ def within_openmp_limits(placement: Placement) -> Placement:
     return placement
 
 
+def keep_few_cpu_kernels() -> None:
+    """For steps that seldom have the same size. Call it before the first product.
+
+    oneDNN and torch each keep a kernel for the last 1,024 shapes, in up to a gigabyte.
+    """
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "32")
+
+
 def avoid_pauses() -> None:
     """For every rank, once it has loaded. A full collection over torch's objects, or another
     thread's long turn, would stall its step, and with it the whole group's."""

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import sys
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -89,6 +91,23 @@ def test_check_a_pilot_explain_and_other_formats(sandbox, embedder, tiny_model):
     assert "prompt, 80 tokens" in story and "its vector has 8 numbers" in story
     sandbox.run("results", f"batch_{job}", "-o", "out.jsonl")
     assert [row["embedding"] for row in read_rows(sandbox.folder / "out.jsonl")] == found
+
+
+@pytest.mark.slow
+def test_steps_of_many_sizes_do_not_grow_a_workers_memory(sandbox, embedder):
+    script = f"""
+import psutil
+from model_runtime.step.batch import Batch
+from tests.stages.pooling_rig import PoolingRig
+runner, peaks = PoolingRig({str(embedder.folder)!r}).group.leader.runner, []
+for tokens in range(1000, 1500):
+    sizes = [50] * (tokens // 50) + [tokens % 50 + 1]
+    runner.forward(Batch([5] * sum(sizes), sizes, chunk_sizes=sizes))
+    peaks.append(psutil.Process().memory_info().rss)
+print(peaks[-1] - peaks[50])
+"""
+    root = {"PYTHONPATH": Path(__file__).parents[2]}
+    assert int(sandbox.run("-c", script, command=[sys.executable], env=root).stdout) < 30e6
 
 
 @pytest.mark.slow
