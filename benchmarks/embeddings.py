@@ -112,7 +112,7 @@ def main() -> None:
         source = write_corpus(folder / "in.parquet", parts, given.rows)
         mine, theirs = folder / "ours.parquet", folder / "theirs.parquet"
         # Each side runs once before it is timed, which fills the caches of files and kernels.
-        few = write_corpus(folder / "few.parquet", parts, _WARM_UP_ROWS)
+        few = write_corpus(folder / "few.parquet", parts, min(given.rows, _WARM_UP_ROWS))
         ours(model, dtype, few, folder / "few-out.parquet", options)
         whole, report = ours(model, dtype, source, mine, options)
         job, tokens = report["job_seconds"], report["prompt_tokens"]
