@@ -29,9 +29,9 @@ class PoolingRunner(Runner):
             return super()._output(batch, inputs, hidden)._replace(pooled=pooled)
         return Forward(hidden[:, :0], [], pooled)
 
-    def _image_steps(self) -> ImageSteps | Failure:
+    def _image_steps(self, step_bytes: int, reserve: int) -> ImageSteps | Failure:
         if self.spec.generates:
-            return super()._image_steps()
+            return super()._image_steps(step_bytes, reserve)
         return no_images("it is run to embed or score text").failure
 
     def _inputs(self, batch: Batch) -> Inputs:
