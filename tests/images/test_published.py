@@ -83,14 +83,15 @@ def publish(folder, config, processor):
 
 
 @pytest.mark.parametrize(("source", "processor", "shape"), PUBLISHED.values(), ids=PUBLISHED)
-def test_a_page_goes_through_one_layer_of_the_tower(tmp_path, source, processor, shape):
+def test_a_page_has_its_tokens_and_one_layer_of_the_tower_runs(tmp_path, source, processor, shape):
     depth = "depth" if "depth" in source["vision_config"] else "num_hidden_layers"
     shallow = source | {"vision_config": source["vision_config"] | {depth: 1}}
     config = publish(tmp_path, shallow, processor)
     spec, (vectors, tokens) = load_spec(config), shape
     tower = load_tower(config, spec, torch.device("cpu"), torch.float32)
-    features = tower([tower.prepare(PIL.Image.new("RGB", pages.PAGE, "white"))])
-    assert features.shape == (tokens, vectors, spec.hidden_size) and features.isfinite().all()
+    assert tower.prepare(PIL.Image.new("RGB", pages.PAGE)).tokens == tokens
+    features = tower([small := tower.prepare(PIL.Image.new("RGB", (300, 200), "white"))])
+    assert features.shape == (small.tokens, vectors, spec.hidden_size) and features.isfinite().all()
     assert load_vision(config).grid(Image(b"", *pages.PAGE)).tokens == tokens
 
 

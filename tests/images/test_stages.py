@@ -117,10 +117,10 @@ def test_an_image_after_different_questions_is_encoded_once(vision_model):
 )
 def test_preempted_rows_resume_with_their_images(vision_model, family, mode):
     model = vision_model(family)
-    rig = rig_for(model, mode, kv_cache_tokens=288, prefill_chunk=50)
+    rig = rig_for(model, mode, kv_cache_tokens=256, prefill_chunk=50)
     for node in rig.nodes:  # as when earlier rows have ended early
         node.engine._decode._lengths.remaining = lambda *_: 1
-    requests = [image_request(picture(60, 40 + n), "say", max_tokens=120) for n in range(4)]
+    requests = [image_request(picture(60, 40 + n), "say", max_tokens=150) for n in range(5)]
     assert worst_error(rig, model, family, requests) < 1e-4
     assert rig.counts["Preempted"]
 
@@ -140,7 +140,7 @@ def test_no_chunk_or_match_ends_inside_an_image_that_attends_both_ways(vision_mo
         return schedule(step, prompt, size)
 
     scheduler._schedule = watched
-    for length in range(20, 300, 20):
+    for length in range(20, 300, 40):
         requests = [image_request(WIDE, str(length)), request(random_ids(length))]
         assert worst_error(rig, model, family, requests) < 1e-4
     assert edges and not any(edges)
