@@ -1,4 +1,4 @@
-# A cluster on the CPU. See docs/deployment.md.
+# A cluster on the CPU. See docs/guides/compose.md.
 #
 #   docker compose up --detach --wait --scale decode=3
 #   export SPLITBATCH_URL=http://127.0.0.1:8000

@@ -2,7 +2,7 @@
 
 A small random model of each is saved, loaded as a worker loads it, and run in packed chunks and
 decode steps. Its logprobs are compared with those of transformers. It exits with status 1 if a
-model runs and disagrees. The table that it ends with is that of docs/transformers-code.md.
+model runs and disagrees. It ends with the table of docs/reference/transformers-code.md.
 """
 
 import argparse

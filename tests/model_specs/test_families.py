@@ -122,7 +122,7 @@ def test_a_bad_value_is_named(tmp_path, source, cause):
 def test_the_guide_shows_the_family_file_as_it_is():
     root = Path(__file__).parents[2]
     source = (root / "model_specs/families/granite.py").read_text()
-    assert source in (root / "docs/adding-a-model.md").read_text()
+    assert source in (root / "docs/internals/adding-a-model.md").read_text()
 
 
 def test_a_dtype_that_we_lack_matters_only_where_it_would_be_used(tmp_path):

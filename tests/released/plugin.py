@@ -1,4 +1,4 @@
-"""A plugin that uses all that docs/plugins.md promises, and nothing else.
+"""A plugin that uses all that docs/reference/plugins.md promises, and nothing else.
 
 Each exposed function asserts on its rank. A failure comes back through `apply` with its traceback.
 """

@@ -1,4 +1,4 @@
-"""What docs/plugins.md promises, as a real plugin finds it on each rank."""
+"""What docs/reference/plugins.md promises, as a real plugin finds it on each rank."""
 
 import shutil
 from contextlib import closing

@@ -247,7 +247,7 @@ def test_a_refusal_names_what_works_instead():
 
 
 def test_the_docs_list_every_field():
-    page = (Path(__file__).parents[3] / "docs/requests.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/requests.md").read_text()
     fields = {*ChatBody.__struct_fields__, *CompletionBody.__struct_fields__, *IGNORED, *REFUSED}
     assert (fields | dialects.FIELDS) - set(re.findall(r"`(\w+)`", page)) == set()
 

@@ -35,7 +35,7 @@ def test_an_architecture_agrees_or_is_refused_as_the_docs_say(tmp_path, kind):
     verdict = judge(kind, TensorParallel(Config(), placement_of(1), 0, ""), tmp_path)
     assert SAMPLE[kind] in (verdict.cause if verdict.outcome == "refused" else verdict.outcome)
     outcome = table({kind: verdict}).splitlines()[-1].split("|")[1]
-    page = (ROOT / "docs/transformers-code.md").read_text().splitlines()
+    page = (ROOT / "docs/reference/transformers-code.md").read_text().splitlines()
     assert any(line.startswith(f"|{outcome}|") and f"`{kind}`" in line for line in page)
 
 
@@ -53,7 +53,7 @@ def test_each_kind_of_plan_splits_a_model_unevenly():
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_the_docs_have_the_whole_list():
-    page = (ROOT / "docs/transformers-code.md").read_text()
+    page = (ROOT / "docs/reference/transformers-code.md").read_text()
     if f"transformers {transformers.__version__}" not in page:
         pytest.skip("the list is that of another version of transformers")
     rows = [line for line in survey().splitlines() if line.startswith("|")]
