@@ -23,6 +23,7 @@ from model_specs.files import ModelFiles, Repository
 from model_specs.generation import sampling_warnings
 from model_specs.load import load_spec
 from model_specs.lora import read_lora
+from model_specs.spec import DeltaNetSpec
 from protocol.config import Config
 from protocol.errors import RowError, UsageError
 from protocol.requests import Chat, Constraint, Request, Sampling, Text
@@ -109,9 +110,10 @@ def check_config(seed, folder):
     config = Config(model=str(folder), generation_config=rng.choice(["ignore", "model"]))
     spec = load_spec(config)
     assert spec.context > 0 and spec.sparsity >= 1
-    rope = spec.layer_specs[0].mixer.rope
-    numbers = [rope.theta, spec.multipliers.logits, getattr(rope.scaling, "amplitude", 1)]
-    numbers += msgspec.structs.astuple(rope.scaling) if rope.scaling else ()
+    numbers, mixers = [spec.multipliers.logits], {layer.mixer for layer in spec.layer_specs}
+    for rope in (mixer.rope for mixer in mixers if not isinstance(mixer, DeltaNetSpec)):
+        numbers += rope.theta, getattr(rope.scaling, "amplitude", 1)
+        numbers += msgspec.structs.astuple(rope.scaling) if rope.scaling else ()
     assert all(x is None or math.isfinite(x) for x in numbers), numbers
     sampling_warnings(config)
     (folder / "lora.json").rename(folder / "adapter_config.json")
