@@ -49,7 +49,6 @@ class ImageIntake:
         self._folder, self._sources = folder, ImageSources(config)
         self._most_bytes = config.max_job_bytes
         self._unsaved = 0  # bytes
-        self._abandoned = False
 
     def ahead(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
         """The same rows, with their downloads started early."""
@@ -59,7 +58,7 @@ class ImageIntake:
 
     def read(self, source: str) -> Image:
         """Raises RowError."""
-        if self._abandoned or not self._folder.exists():  # a group of rows may take many minutes
+        if not self._folder.exists():  # a group of rows may take many minutes
             raise NotFound(f"job {self._folder.name} was deleted")
         if is_inline(source):
             return self._keep(source)
@@ -86,11 +85,6 @@ class ImageIntake:
             return None
         self._db.commit()
         return int(self._db.execute("SELECT count(*) FROM images").fetchone()[0])
-
-    def abandon(self) -> None:
-        """From another thread, when nobody waits for the rows any more."""
-        self._abandoned = True
-        self._sources.cancel()
 
     def close(self) -> None:
         self._sources.close()

@@ -112,21 +112,25 @@ class Intake:
         return job
 
     def _insert_rows(self, rows: Iterator[RawRow]) -> None:
-        """The next group is parsed during a commit, which does not hold the interpreter's lock."""
-        db = self._db
-        with ThreadPoolExecutor(1, "intake") as thread, ExitStack() as stack:
-            stack.callback(self._images.abandon)
-            parsing = thread.submit(self._parse_group, rows)
-            while any(group := parsing.result()):
-                valid, failed = group
-                with database.editing(db):
+        """A commit needs no interpreter, so it runs on a thread while the next group is parsed."""
+        db, committing = self._db, None
+        with ThreadPoolExecutor(1, "commit") as thread:
+            while True:
+                valid, failed = self._parse_group(rows)
+                if committing:
+                    committing.result()
+                if not db.folder.exists():
+                    raise NotFound(f"job {db.folder.name} was deleted")
+                if not (valid or failed):
+                    return
+                with ExitStack() as transaction:
+                    transaction.enter_context(database.editing(db))
                     database.insert(db, _ROWS, 7, valid)
                     if self._planner:
                         self._planner.flush()
                     self._insert_failed(failed)
-                    parsing = thread.submit(self._parse_group, rows)
-                if not db.folder.exists():
-                    raise NotFound(f"job {db.folder.name} was deleted")
+                    committing = thread.submit(transaction.pop_all().close)
+                valid.clear()
 
     def _parse_group(self, rows: Iterator[RawRow]) -> tuple[list[object], list[Row]]:
         """The valid rows' columns, end to end, and the failed rows. Both are empty at the end.

@@ -66,11 +66,6 @@ class ImageSources:
         """The same items, while the URLs of the next few are already on their way."""
         return self._ahead(items, sources_of) if self._hosts else items
 
-    def cancel(self) -> None:
-        """Any thread may call it. A `read` that waits for a download raises CancelledError."""
-        for download in list(self._started.values()):
-            download.cancel()
-
     def close(self) -> None:
         if "_downloads" in vars(self):
             self._downloads.close()
