@@ -33,7 +33,7 @@ TILING = Tiling(16, 1, 168)
 
 
 @triton.jit
-def _convolve(
+def _convolve_token(
     new_ptr: tl.tensor,  # at the first of D channels, like the next two
     window_ptr: tl.tensor,
     conv_ptr: tl.tensor,
@@ -107,15 +107,15 @@ def _delta_decode(
     CHANNELS: tl.constexpr = 2 * G * K + H * V
     qkv_ptr += token * QKV_STRIDE
     at = head // (H // G) * K
-    q, q_inputs = _convolve(
+    q, q_inputs = _convolve_token(
         qkv_ptr + at, window_ptr, conv_ptr + at, K, OWN, CHANNELS, TAPS, TAPS_PADDED
     )
     at += G * K
-    k, k_inputs = _convolve(
+    k, k_inputs = _convolve_token(
         qkv_ptr + at, window_ptr + K, conv_ptr + at, K, OWN, CHANNELS, TAPS, TAPS_PADDED
     )
     at = 2 * G * K + head * V
-    v, v_inputs = _convolve(
+    v, v_inputs = _convolve_token(
         qkv_ptr + at, window_ptr + 2 * K, conv_ptr + at, V, OWN, CHANNELS, TAPS, TAPS_PADDED
     )
     dtype: tl.constexpr = qkv_ptr.dtype.element_ty
