@@ -36,6 +36,8 @@ def _prompt(prompt: Any, number: int, with_images: bool) -> str | list[int] | Js
         if others := given - {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data"}:
             raise ValueError(f"prompt {number} has {min(others)}, which is not supported")
         if data := prompt.get("multi_modal_data"):
+            if not isinstance(data, Mapping):
+                raise ValueError(f"prompt {number}'s multi_modal_data must be like {{'image': x}}")
             if not with_images:
                 raise ValueError(f"prompt {number} has multi_modal_data, which only generate takes")
             if "prompt_token_ids" in given or not isinstance(prompt.get("prompt"), str):
