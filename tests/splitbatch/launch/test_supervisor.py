@@ -133,6 +133,10 @@ def test_no_child_outlives_a_launcher_whose_reaper_was_killed_first(tmp_path):
         others = set(psutil.Process(launcher.pid).children()) - {child}
         return list(filter(_lives, others))
 
+    def is_replaced(old):
+        # A dying process closes its pipes before it is a zombie, so the new shell may come first.
+        return not _lives(old) and shells()
+
     command = [sys.executable, "-c", LAUNCHER, tmp_path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as launcher:
         child = psutil.Process(int(launcher.stdout.readline()))
@@ -140,7 +144,7 @@ def test_no_child_outlives_a_launcher_whose_reaper_was_killed_first(tmp_path):
             for _ in range(2):
                 [shell] = shells()
                 shell.kill()
-                wait_for(lambda old=shell: set(shells()) - {old}, "another shell", timeout=10)
+                wait_for(lambda old=shell: is_replaced(old), "another shell", timeout=10)
             launcher.kill()
             wait_for(lambda: not _lives(child), "the child's end", timeout=10)
         finally:
