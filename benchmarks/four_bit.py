@@ -17,9 +17,9 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
-from model_runtime.kernels import experts, four_bit_product, routing
 from model_runtime.kernels.operands import GroupScales, Matrices
-from model_runtime.kernels.tile_product import Tiling
+from model_runtime.kernels.products import experts, four_bit_product, routing
+from model_runtime.kernels.products.tile_product import Tiling
 from model_runtime.weights.declared import Shard, Weight
 from model_runtime.weights.formats.four_bit import FourBit
 from model_runtime.weights.formats.four_bit_readers import Matrix

@@ -6,9 +6,9 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton.testing import do_bench
 
-from model_runtime.kernels.decode_attention import decode_attention
+from model_runtime.kernels.attention.decode_attention import decode_attention
+from model_runtime.kernels.attention.prefill_attention import prefill_attention
 from model_runtime.kernels.operands import FP8, Flat, Pages
-from model_runtime.kernels.prefill_attention import prefill_attention
 from model_runtime.step.inputs import context_splits, lay_flat
 
 HEADS, KV_HEADS, SIZE, PAGE = 32, 8, 128, 32

@@ -67,20 +67,10 @@ REFERENCE = Kernels(
 
 def triton_kernels() -> Kernels:
     # Imported here because Triton exists only on Linux, and the CPU path does without it.
-    from model_runtime.kernels import (
-        block_product,
-        decode_attention,
-        delta_decode,
-        delta_prefill,
-        encoder,
-        experts,
-        four_bit_product,
-        pointwise,
-        prefill_attention,
-        rope,
-        routing,
-        sampling,
-    )
+    from model_runtime.kernels import encoder, pointwise, rope, sampling
+    from model_runtime.kernels.attention import decode_attention, prefill_attention
+    from model_runtime.kernels.products import block_product, experts, four_bit_product, routing
+    from model_runtime.kernels.recurrent import delta_decode, delta_prefill
 
     return Kernels(
         pointwise.quantize,
@@ -114,7 +104,7 @@ class SparseKernels(NamedTuple):
 
 def sparse_kernels(triton: bool) -> SparseKernels:
     if triton:
-        from model_runtime.kernels import probe, sparse_attention
+        from model_runtime.kernels.attention import probe, sparse_attention
 
         return SparseKernels(probe.probe, sparse_attention.sparse_attention)
     from model_runtime.kernels.reference import sparse

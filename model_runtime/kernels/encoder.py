@@ -8,7 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_runtime.kernels.attention import begin, is_wide, is_widest, log2_scale, weigh
+from model_runtime.kernels.attention.softmax_loop import (
+    begin,
+    is_wide,
+    is_widest,
+    log2_scale,
+    weigh,
+)
 
 # Rows per tile, tokens of KV per iteration, warps and pipeline stages. Most texts are short, and
 # a taller tile would mostly hold rows past their end.

@@ -37,7 +37,7 @@ class Mlp(Weighted):
 
     def loaded(self) -> None:
         if self._may_fuse_gate:
-            from model_runtime.kernels.gated_product import gated_product
+            from model_runtime.kernels.products.gated_product import gated_product
 
             gate_up = self.gate_up_proj
             assert not isinstance(gate_up.weight_scale, GroupScales)

@@ -4,8 +4,8 @@ from functools import partial
 
 from torch import Tensor, nn
 
+from model_runtime.kernels.attention.overlap import side_by_side
 from model_runtime.kernels.operands import Activations
-from model_runtime.kernels.overlap import side_by_side
 from model_runtime.layers.attention import Attention
 from model_runtime.layers.build import Build
 from model_runtime.layers.experts import Experts

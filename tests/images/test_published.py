@@ -18,7 +18,7 @@ from model_specs.vision.memory import image_budget
 from protocol.config import Config
 from protocol.errors import RowError
 from protocol.requests import Image
-from tests.model_runtime.test_published import GEMMA
+from tests.model_runtime.weights.test_published import GEMMA
 
 pytestmark = pytest.mark.slow
 

@@ -68,7 +68,7 @@ class FusedMlp(nn.Module):
 
     def fuse_gate(self) -> None:
         """For Hopper. The kernel is bound to the weight as it is now."""
-        from model_runtime.kernels.gated_product import gated_product
+        from model_runtime.kernels.products.gated_product import gated_product
 
         if self.gate_up_proj.bias is None and self.gate_up_proj.weight.dtype == torch.bfloat16:
             self._gated_product = gated_product(self.gate_up_proj.weight, None, self._activation)

@@ -6,9 +6,8 @@ from unittest.mock import patch
 import torch
 
 from kv_transfer.gather_kernel import gather
-from model_runtime.kernels import decode_attention, sparse_kernels, triton_kernels
-from model_runtime.kernels.four_bit_product import reorder
-from model_runtime.kernels.gated_product import gated_product
+from model_runtime.kernels import sparse_kernels, triton_kernels
+from model_runtime.kernels.attention import decode_attention
 from model_runtime.kernels.operands import (
     FP8,
     DeltaWeights,
@@ -22,6 +21,8 @@ from model_runtime.kernels.operands import (
     Segments,
     Tiles,
 )
+from model_runtime.kernels.products.four_bit_product import reorder
+from model_runtime.kernels.products.gated_product import gated_product
 from model_runtime.kernels.reference.sparse import Index
 from model_runtime.step.chunks import Chunk
 from model_specs.quantization import BLOCK

@@ -10,8 +10,8 @@ WITH_FP8, HOPPER = (89, 90, 100, 120), (90,)
 
 # The kernels that are not chosen on every GPU.
 ONLY_ON = {
-    "model_runtime.kernels.block_product._block_product": WITH_FP8,
+    "model_runtime.kernels.products.block_product._block_product": WITH_FP8,
     "model_runtime.kernels.pointwise._quantize": WITH_FP8,
-    "model_runtime.kernels.gated_product._gated_product": HOPPER,
-    "model_runtime.kernels.prefill_attention._flatten": HOPPER,
+    "model_runtime.kernels.products.gated_product._gated_product": HOPPER,
+    "model_runtime.kernels.attention.prefill_attention._flatten": HOPPER,
 }

@@ -24,12 +24,12 @@ from protocol.config import Config
 from protocol.errors import UsageError
 from protocol.requests import Generation
 from tests import oracle
-from tests.model_runtime import test_adapter
 from tests.model_runtime.four_bit import writers
 from tests.model_runtime.four_bit.writers import AWQ, FORMATS, GPTQ, quantize_model
 from tests.model_runtime.test_experts import matrix_bytes, ranks
-from tests.model_runtime.test_fp8 import PROMPTS, ROWS, compressed, declare, errors, in_fp8
-from tests.model_runtime.test_published import gpt_oss_index
+from tests.model_runtime.weights import test_adapter
+from tests.model_runtime.weights.test_fp8 import PROMPTS, ROWS, compressed, declare, errors, in_fp8
+from tests.model_runtime.weights.test_published import gpt_oss_index
 from tests.stages.rig import Rig, request
 from tests.stages.test_tensor_parallel import worst_error_of_each_pair
 from tests.tiny_models import FAMILIES, QWEN3_MOE, save_model, with_config

@@ -6,8 +6,9 @@ import torch
 from tests.model_runtime.operands import KERNELS, Maker
 
 # isort: split
-from model_runtime.kernels import REFERENCE, four_bit_product
+from model_runtime.kernels import REFERENCE
 from model_runtime.kernels.operands import Matrices
+from model_runtime.kernels.products import four_bit_product
 from model_runtime.kernels.reference.four_bit import unpack
 from model_runtime.weights.declared import Shard, Weight
 from model_runtime.weights.formats import FORMATS

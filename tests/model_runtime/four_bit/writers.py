@@ -16,7 +16,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
-from tests.model_runtime.test_fp8 import declare
+from tests.model_runtime.weights.test_fp8 import declare
 
 MATRIX = r"proj\.weight$"
 

@@ -9,7 +9,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 pytest.importorskip("triton")
 
-from model_runtime.kernels import probe, sparse_attention, sparse_kernels
+from model_runtime.kernels import sparse_kernels
+from model_runtime.kernels.attention import probe, sparse_attention
 from model_runtime.kernels.operands import FP8
 from model_runtime.sparse.index import IndexBuilder, causal_pairs, computed_pairs
 from model_runtime.sparse.prefill import SparsePrefill

@@ -13,15 +13,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_runtime.kernels.delta_rule import (
+from model_runtime.kernels.gpu import HOPPER, capability
+from model_runtime.kernels.operands import DeltaWeights, Segments
+from model_runtime.kernels.recurrent.delta_rule import (
     in_dtype_of,
     layout,
     open_gates,
     record_of,
     to_unit_length,
 )
-from model_runtime.kernels.gpu import HOPPER, capability
-from model_runtime.kernels.operands import DeltaWeights, Segments
 from model_specs.delta_record import TILE
 
 _TILE, _HALVINGS = tl.constexpr(TILE), tl.constexpr(TILE.bit_length() - 1)

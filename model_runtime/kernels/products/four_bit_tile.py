@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from model_runtime.kernels.gpu import INTERPRETED
-from model_runtime.kernels.tile_product import load_for_outputs
+from model_runtime.kernels.products.tile_product import load_for_outputs
 
 _BOTH = tl.constexpr(0x10001)  # times 16 bits, it puts them in both halves of a pair
 _SIGNS = tl.constexpr(-0x7FFF8000)  # 0x80008000

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from model_runtime.kernels.attention import (
+from model_runtime.kernels.attention.softmax_loop import (
     Running,
     add_sinks,
     attend,

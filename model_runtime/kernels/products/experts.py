@@ -16,13 +16,13 @@ import triton.language as tl
 from torch import Tensor
 
 from model_runtime.kernels.activation import activate
-from model_runtime.kernels.four_bit_product import reorder
-from model_runtime.kernels.four_bit_tile import multiply_four_bit_tile
 from model_runtime.kernels.gpu import HOPPER, capability
 from model_runtime.kernels.operands import Activations, GroupScales, Matrices, Quantized, Routing
 from model_runtime.kernels.pointwise import to_fp8_range
-from model_runtime.kernels.routing import ExpertTiles, sort_into_tiles
-from model_runtime.kernels.tile_product import (
+from model_runtime.kernels.products.four_bit_product import reorder
+from model_runtime.kernels.products.four_bit_tile import multiply_four_bit_tile
+from model_runtime.kernels.products.routing import ExpertTiles, sort_into_tiles
+from model_runtime.kernels.products.tile_product import (
     Tiling,
     group_size,
     load_for_outputs,

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from model_runtime.kernels.gpu import HOPPER, capability
 from model_runtime.kernels.operands import Quantized
-from model_runtime.kernels.tile_product import (
+from model_runtime.kernels.products.tile_product import (
     Tiling,
     group_size,
     multiply_tile,

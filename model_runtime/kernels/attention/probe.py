@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_runtime.kernels.attention import is_wide, is_widest, log2_scale
+from model_runtime.kernels.attention.softmax_loop import is_wide, is_widest, log2_scale
 from model_runtime.kernels.reference.sparse import BAND, PROBES, Masses
 from model_runtime.step.chunks import Chunk
 

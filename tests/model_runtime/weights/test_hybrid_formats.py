@@ -11,20 +11,20 @@ from safetensors.torch import load_file, save_file
 from model_runtime.kernels import REFERENCE
 from model_runtime.step import runner
 from tests import oracle
-from tests.model_runtime import test_adapter
 from tests.model_runtime.four_bit.test_formats import in_4_bits, worst_error
 from tests.model_runtime.four_bit.writers import FORMATS, quantize_model
 from tests.model_runtime.operands import KERNELS
-from tests.model_runtime.test_block_fp8 import (
+from tests.model_runtime.test_experts import ranks
+from tests.model_runtime.test_models import watch_compilations
+from tests.model_runtime.weights import test_adapter
+from tests.model_runtime.weights.test_block_fp8 import (
     MATRIX,
     QWEN,
     in_blocks,
     round_activations,
     rounded_by_blocks,
 )
-from tests.model_runtime.test_experts import ranks
-from tests.model_runtime.test_fp8 import FP8, ROWS, declare, errors, rounded
-from tests.model_runtime.test_models import watch_compilations
+from tests.model_runtime.weights.test_fp8 import FP8, ROWS, declare, errors, rounded
 from tests.stages.rig import Rig, random_ids, request
 from tests.stages.test_tensor_parallel import worst_error_of_each_pair
 from tests.tiny_models import HYBRID, randomise, save_model, save_tokenizer

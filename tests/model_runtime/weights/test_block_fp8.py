@@ -17,7 +17,15 @@ from protocol.config import Config
 from protocol.errors import UsageError
 from tests import oracle
 from tests.model_runtime.test_experts import matrix_bytes, ranks
-from tests.model_runtime.test_fp8 import FP8, ROWS, compressed, declare, errors, rounded, typical
+from tests.model_runtime.weights.test_fp8 import (
+    FP8,
+    ROWS,
+    compressed,
+    declare,
+    errors,
+    rounded,
+    typical,
+)
 from tests.stages.rig import Rig
 from tests.stages.test_tensor_parallel import worst_error_of_each_pair
 from tests.tiny_models import FAMILIES, QWEN3_MOE, save_model

@@ -12,9 +12,10 @@ from tests.model_runtime.operands import KERNELS, Maker
 
 # isort: split
 from model_runtime.cache.pool import KvPool
-from model_runtime.kernels import REFERENCE, decode_attention
+from model_runtime.kernels import REFERENCE
+from model_runtime.kernels.attention import decode_attention
+from model_runtime.kernels.attention.overlap import overlap
 from model_runtime.kernels.operands import FP8, PER_TOKEN, Flat, NormOutput, Pages, Tiles
-from model_runtime.kernels.overlap import overlap
 from model_runtime.kernels.reference import padded_reads
 from model_runtime.step import inputs
 from model_runtime.step.batch import Batch
@@ -374,7 +375,7 @@ def test_kernels_that_write_fp8():
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize(("tokens", "size", "hidden"), [(2047, 14336, 4096), (3, 200, 576)])
 def test_gated_product(tokens, size, hidden, fp8, activation):
-    from model_runtime.kernels.gated_product import GatedProduct
+    from model_runtime.kernels.products.gated_product import GatedProduct
 
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")

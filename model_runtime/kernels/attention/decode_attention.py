@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_runtime.kernels.attention import (
+from model_runtime.kernels.attention.overlap import overlap
+from model_runtime.kernels.attention.softmax_loop import (
     Running,
     add_sinks,
     attend,
@@ -24,7 +25,6 @@ from model_runtime.kernels.attention import (
 )
 from model_runtime.kernels.gpu import INTERPRETED
 from model_runtime.kernels.operands import FP8, TILE_ROWS, Pages, Tiles
-from model_runtime.kernels.overlap import overlap
 
 # Tokens of KV per iteration, warps, pipeline stages, and the programs that fit on a multiprocessor
 # beside one of prefill attention.

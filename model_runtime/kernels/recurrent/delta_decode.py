@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_runtime.kernels.delta_rule import (
+from model_runtime.kernels.operands import DeltaWeights
+from model_runtime.kernels.recurrent.delta_rule import (
     in_dtype_of,
     layout,
     open_gates,
     record_of,
     to_unit_length,
 )
-from model_runtime.kernels.operands import DeltaWeights
 from model_specs.delta_record import PENDING
 
 

@@ -17,11 +17,11 @@ from model_specs.memory import weight_bytes
 from model_specs.multimodal import text_name
 from tests.model_runtime.four_bit.test_formats import in_4_bits, worst_error
 from tests.model_runtime.four_bit.writers import FORMATS, quantize_model
-from tests.model_runtime.test_block_fp8 import MATRIX, QWEN
 from tests.model_runtime.test_experts import ranks
-from tests.model_runtime.test_fp8 import compressed
-from tests.model_runtime.test_hybrid_formats import in_block_fp8, save
-from tests.model_runtime.test_published import declared, spec_of, unexplained_keys
+from tests.model_runtime.weights.test_block_fp8 import MATRIX, QWEN
+from tests.model_runtime.weights.test_fp8 import compressed
+from tests.model_runtime.weights.test_hybrid_formats import in_block_fp8, save
+from tests.model_runtime.weights.test_published import declared, spec_of, unexplained_keys
 from tests.tiny_models import FULL, LINEAR
 
 TEXT = {  # of Qwen3.5-122B-A10B

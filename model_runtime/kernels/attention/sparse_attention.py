@@ -9,7 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_runtime.kernels.attention import Running, begin, is_wide, is_widest, log2_scale, weigh
+from model_runtime.kernels.attention.softmax_loop import (
+    Running,
+    begin,
+    is_wide,
+    is_widest,
+    log2_scale,
+    weigh,
+)
 from model_runtime.kernels.operands import FP8
 from model_runtime.kernels.reference.sparse import BAND, TILE, Index
 from model_runtime.step.chunks import Chunk

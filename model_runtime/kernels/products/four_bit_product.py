@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_runtime.kernels.four_bit_tile import STEP, multiply_four_bit_tile, unpack_tile
 from model_runtime.kernels.gpu import HOPPER, capability
 from model_runtime.kernels.operands import GroupScales
-from model_runtime.kernels.tile_product import Tiling, load_for_outputs
+from model_runtime.kernels.products.four_bit_tile import STEP, multiply_four_bit_tile, unpack_tile
+from model_runtime.kernels.products.tile_product import Tiling, load_for_outputs
 from model_specs.four_bit import MOST_WIDENED, WIDEN_FROM_TOKENS
 
 # By a tile's rows. Few tokens take narrow tiles, so that more multiprocessors read weights.

@@ -8,8 +8,8 @@ from tests.model_runtime.operands import KERNELS
 # isort: split
 from model_runtime.kernels import REFERENCE
 from model_runtime.kernels.operands import PER_BLOCK, Matrices, Rounding
+from model_runtime.kernels.products.routing import sort_into_tiles
 from model_runtime.kernels.reference.pointwise import dequantize
-from model_runtime.kernels.routing import sort_into_tiles
 from model_runtime.weights.formats.block_fp8 import quantize_blocks
 from model_specs.spec import GELU_TANH, Activation
 

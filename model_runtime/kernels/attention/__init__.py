@@ -1,0 +1,1 @@
+"""Triton kernels of causal attention over the paged KV cache."""

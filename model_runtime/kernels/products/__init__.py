@@ -1,0 +1,1 @@
+"""Triton kernels that multiply by weights, for linear layers and for experts."""

@@ -1,0 +1,1 @@
+"""Triton kernels of the layers that keep a state instead of KV."""
