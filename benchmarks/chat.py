@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks import runs
+from benchmarks.support import runs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 64

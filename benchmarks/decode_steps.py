@@ -2,8 +2,8 @@
 
 import sys
 
-from benchmarks import runs
-from benchmarks.answer_check import WRONG, AnswerCheck
+from benchmarks.support import runs
+from benchmarks.support.answer_check import WRONG, AnswerCheck
 
 
 def variants(steps: int) -> dict[str, tuple[str, ...]]:

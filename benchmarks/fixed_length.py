@@ -10,11 +10,11 @@ from functools import partial
 
 import torch
 
-from benchmarks import ceilings, runs
-from benchmarks.answer_check import WRONG, AnswerCheck
-from benchmarks.cluster import cluster
-from benchmarks.peer import Peer
-from benchmarks.shapes import SHAPES
+from benchmarks.support import ceilings, runs
+from benchmarks.support.answer_check import WRONG, AnswerCheck
+from benchmarks.support.cluster import cluster
+from benchmarks.support.peer import Peer
+from benchmarks.support.shapes import SHAPES
 
 PUBLISHED = ["128/128/10000", "1000/1000/3000", "2048/128/1500"]
 PEER_BATCH = {(128, 128): 1024, (2048, 128): 80}  # what fits; 1000/1000 takes many minutes

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks import runs
+from benchmarks.support import runs
 
 VARIANTS = {
     "float32": (),

@@ -6,8 +6,8 @@ The file is test.jsonl of github.com/openai/grade-school-math (Cobbe et al.).
 import json
 from pathlib import Path
 
-from benchmarks import runs
-from benchmarks.shapes import SHAPES
+from benchmarks.support import runs
+from benchmarks.support.shapes import SHAPES
 
 
 def main() -> None:

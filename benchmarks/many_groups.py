@@ -32,8 +32,8 @@ import zmq
 from msgspec.structs import replace
 
 from benchmarks.scale import make_config, service
-from benchmarks.simulated_h100 import IDENTITY, SimulatedH100, limit_seconds
-from model_specs.fingerprint import fingerprint
+from benchmarks.support.simulated_h100 import IDENTITY, SimulatedH100, limit_seconds
+from model_specs.checkpoint.fingerprint import fingerprint
 from protocol import messages as m
 from protocol import sockets
 from protocol.config import Config

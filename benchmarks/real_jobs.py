@@ -11,9 +11,9 @@ import sys
 from itertools import pairwise, takewhile
 from pathlib import Path
 
-from benchmarks import runs
-from benchmarks.answer_check import WRONG, AnswerCheck
-from benchmarks.shapes import LLAMA_1B, LLAMA_8B, QWEN3_5_9B, SHAPES
+from benchmarks.support import runs
+from benchmarks.support.answer_check import WRONG, AnswerCheck
+from benchmarks.support.shapes import LLAMA_1B, LLAMA_8B, QWEN3_5_9B, SHAPES
 from protocol.requests import Chat
 from tokenization.tokenizer import Tokenizer
 

@@ -9,7 +9,7 @@ another. The limit has every operation at the hardware's ceiling, whatever the b
 import argparse
 from heapq import heapreplace
 
-from benchmarks.simulated_h100 import IDENTITY, SimulatedH100, limit_seconds
+from benchmarks.support.simulated_h100 import IDENTITY, SimulatedH100, limit_seconds
 from coordinator.control_socket import turn_period
 from coordinator.core import Core
 from jobs.work import Work

@@ -1,6 +1,6 @@
 """What sampling and a JSON schema cost against greedy, at 128/128: python -m benchmarks.sampling"""
 
-from benchmarks import runs
+from benchmarks.support import runs
 
 PERSON = {
     "type": "object",

@@ -22,7 +22,7 @@ from typing import Any
 
 import redis
 
-from model_specs.fingerprint import fingerprint
+from model_specs.checkpoint.fingerprint import fingerprint
 from protocol import messages as m
 from protocol.config import Config, Role
 from protocol.link import CoordinatorLink

@@ -14,15 +14,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from benchmarks.sparse_plugins import COLUMNS, DIAGONALS
 from benchmarks.sparse_quality import MODEL, SEARCHED
+from benchmarks.support.sparse_plugins import COLUMNS, DIAGONALS
 from model_runtime.kernels.reference.sparse import PROBES, TILE, causal_weights, probe
 from model_runtime.sparse.index import IndexBuilder
 from model_runtime.step.batch import Batch
 from model_runtime.step.chunks import Chunk
 from model_runtime.step.runner import Runner
 from model_runtime.tensor_parallel import TensorParallel
-from model_specs.files import model_folder
+from model_specs.checkpoint.files import model_folder
 from model_specs.sparse_patterns import Pattern
 from protocol.config import Config, Placement
 from tokenization.tokenizer import Tokenizer

@@ -1,7 +1,7 @@
 """Sparse against dense prefill at Llama-3.1-8B's shape: python -m benchmarks.sparse_prefill
 
 Each figure is a job of one prompt and one output token. Every head takes 1,000 columns and 6,096
-diagonals; `benchmarks.sparse_plugins` says where they lie. A K is 1,024 tokens.
+diagonals; `benchmarks.support.sparse_plugins` says where they lie. A K is 1,024 tokens.
 """
 
 import json
@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import runs
 from benchmarks.kernels import flat_layout
-from benchmarks.shapes import LLAMA_8B
-from benchmarks.sparse_plugins import COLUMNS, DIAGONALS, counting, with_structure
+from benchmarks.support import runs
+from benchmarks.support.shapes import LLAMA_8B
+from benchmarks.support.sparse_plugins import COLUMNS, DIAGONALS, counting, with_structure
 from model_runtime.kernels import sparse_kernels, triton_kernels
 from model_runtime.kernels.operands import FP8, Pages
 from model_runtime.sparse.index import IndexBuilder, causal_pairs, computed_pairs
@@ -44,7 +44,7 @@ def whole_prefill(model: Path, length: int, chunk: int, variants: list[str]) -> 
             else:
                 options += ["--sparse-patterns", str(patterns), "--sparse-min-tokens", "0"]
             if variant == "realistic":
-                options += ["--plugin", "benchmarks.sparse_plugins:structured"]
+                options += ["--plugin", "benchmarks.support.sparse_plugins:structured"]
             report = runs.run(model, rows, common + options).report
             seconds = report["job_seconds"]
             line = f"{length // 1024}K {variant}, KV {kv_dtype}: {seconds:.2f} s"

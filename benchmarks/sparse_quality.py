@@ -15,9 +15,9 @@ from pydoc_data.topics import topics
 from statistics import fmean
 from typing import NamedTuple
 
-from benchmarks import runs
-from benchmarks.sparse_plugins import counting
-from model_specs.files import model_folder
+from benchmarks.support import runs
+from benchmarks.support.sparse_plugins import counting
+from model_specs.checkpoint.files import model_folder
 from tokenization.tokenizer import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

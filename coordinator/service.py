@@ -16,7 +16,7 @@ from coordinator.status import shortage, worker_statuses
 from jobs.progress import ApplyCall, JobProgress, Progress
 from jobs.records import Conflict, Deposed, NotFound, StoreError
 from jobs.store import JobStore
-from model_specs.fingerprint import earlier_fingerprint, fingerprint
+from model_specs.checkpoint.fingerprint import earlier_fingerprint, fingerprint
 from protocol.config import Config
 from protocol.errors import UsageError
 from protocol.identity import precision

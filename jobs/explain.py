@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from jobs.records import Job, JobSpec, RowDetail
 from jobs.store import JobStore
-from jobs.store.pooled_output import numbers
+from jobs.store.output.pooled import numbers
 from jobs.validation.costs import MAX_CHOICES
 from jobs.validation.rows import first_seed
 from jobs.work import Origin
-from model_specs.files import find_model
+from model_specs.checkpoint.files import find_model
 from model_specs.load import load_spec
 from protocol.config import Config
 from protocol.errors import RowError, UsageError

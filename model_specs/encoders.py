@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from model_specs.checkpoint.files import ModelFiles
 from model_specs.families.base import Count, Epsilon, Size
-from model_specs.files import ModelFiles
 from model_specs.pooling import Projection
 from model_specs.rope import Rope
 from model_specs.spec import (

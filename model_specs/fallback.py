@@ -14,8 +14,8 @@ from pathlib import Path
 
 import msgspec
 
-from model_specs.files import CONFIG
-from model_specs.fingerprint import home_record
+from model_specs.checkpoint.files import CONFIG
+from model_specs.checkpoint.fingerprint import home_record
 from model_specs.rope import Rope
 from model_specs.spec import (
     AttentionSpec,

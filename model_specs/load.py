@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from model_specs.checkpoint.files import MODULES, ModelFiles, find_model
+from model_specs.checkpoint.lora import model_config, read_lora
 from model_specs.encoders import encoder_spec, is_encoder
 from model_specs.fallback import cannot_run, fallback_spec, transformers_knows
 from model_specs.families import FAMILIES
 from model_specs.families.base import Family
-from model_specs.files import MODULES, ModelFiles, find_model
-from model_specs.four_bit import ALIGNMENT
-from model_specs.lora import model_config, read_lora
-from model_specs.quantization import StoredFormat, stored_format
+from model_specs.formats.four_bit import ALIGNMENT
+from model_specs.formats.quantization import StoredFormat, stored_format
 from model_specs.rope import contexts
 from model_specs.spec import AttentionSpec, LayerSpec, ModelSpec, WeightFormat
 from model_specs.tasks import is_scorer, require_family, with_task

@@ -5,9 +5,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from model_specs.checkpoint.files import ModelFiles, first_with, read_json, tokenizer_folder
+from model_specs.checkpoint.sentence_files import SentenceFiles, read_sentence_files
 from model_specs.encoders import ENCODERS, classifier
 from model_specs.families import FAMILIES
-from model_specs.files import ModelFiles, first_with, read_json, tokenizer_folder
 from model_specs.pooling import (
     LabelLogits,
     Mode,
@@ -17,7 +18,6 @@ from model_specs.pooling import (
     Step,
     TextForm,
 )
-from model_specs.sentence_files import SentenceFiles, read_sentence_files
 from model_specs.spec import ModelSpec
 from protocol.config import Config
 from protocol.errors import UsageError

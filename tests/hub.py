@@ -7,7 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from model_specs.hub import commit_of, download
+from model_specs.checkpoint.hub import commit_of, download
 
 _ROUTE = re.compile(
     r"/(?:api/models/)?(?P<name>[^/]+/[^/]+)"

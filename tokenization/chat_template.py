@@ -13,7 +13,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from model_specs.files import read_json
+from model_specs.checkpoint.files import read_json
 from protocol.errors import RowError, UsageError
 from protocol.requests import Chat
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
+from model_specs.checkpoint.files import read_json
 from model_specs.families import FAMILIES
-from model_specs.files import read_json
 from protocol.errors import UsageError
 from tokenization import auto_tokenizer
 

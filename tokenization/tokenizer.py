@@ -6,8 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from model_specs.files import ModelFiles, Repository, first_with, read_json, tokenizer_folder
-from model_specs.lora import model_config
+from model_specs.checkpoint.files import (
+    ModelFiles,
+    Repository,
+    first_with,
+    read_json,
+    tokenizer_folder,
+)
+from model_specs.checkpoint.lora import model_config
 from model_specs.vision import no_images, read_vision
 from model_specs.vision.base import Vision
 from protocol.errors import RowError

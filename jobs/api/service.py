@@ -14,7 +14,7 @@ from jobs.api.uploads import Uploads
 from jobs.progress import Progress
 from jobs.records import Job, JobSpec
 from jobs.store import JobStore
-from model_specs.fingerprint import fingerprint
+from model_specs.checkpoint.fingerprint import fingerprint
 from model_specs.load import load_spec
 from protocol.config import Config
 

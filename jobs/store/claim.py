@@ -8,7 +8,8 @@ from typing import Annotated
 import msgspec
 
 from jobs.records import Conflict, Damaged, Deposed, Job, NotFound
-from jobs.store import database, spare_record
+from jobs.store import database
+from jobs.store.damage import spare_record
 from jobs.store.database import Database, checksum
 from jobs.store.epochs import Epochs
 from jobs.store.images import StoredImages

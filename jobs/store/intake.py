@@ -12,14 +12,15 @@ from zlib import crc32
 
 from jobs.input.reader import RawRow, check_usable, read_rows
 from jobs.records import Job, NotFound, StoreError, Totals
-from jobs.store import database, plan, spare_record
+from jobs.store import database, plan
+from jobs.store.damage import spare_record
 from jobs.store.database import Database, checksum, pack
 from jobs.store.files import sha256_of
 from jobs.store.images import ImageIntake
 from jobs.store.results import record
 from jobs.validation.rows import Row, RowParser, repeated_id
 from jobs.work import Answer
-from model_specs.generation import sampling_defaults
+from model_specs.checkpoint.generation import sampling_defaults
 from protocol.config import Config
 from protocol.errors import UsageError
 

@@ -17,12 +17,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from jobs.records import Conflict, Damaged, DiskError, Job, JobSpec, NotFound, RowDetail, StoreError
-from jobs.store import database, output, spare_record
+from jobs.store import database
 from jobs.store.claim import Claim
+from jobs.store.damage import spare_record
 from jobs.store.epochs import Epochs
 from jobs.store.files import FileStore, new_id, read_chunks, write_private
 from jobs.store.folders import Folders, sync_folder
 from jobs.store.migration import complete_record, migrate
+from jobs.store.output import rows as output_rows
 from jobs.store.reading import Kind, ResultReader
 from jobs.work import Answer
 from protocol.config import Config
@@ -183,7 +185,7 @@ class JobStore:
 
         `as_base64` spares a reader that wants the bytes of vectors from parsing their decimals.
         """
-        return output.stream(self._migrated(job_id), self.job(job_id), kind, as_base64)
+        return output_rows.stream(self._migrated(job_id), self.job(job_id), kind, as_base64)
 
     def answers(self, job_id: str) -> Generator[Answer, None, None]:
         """The results of a job that has ended, in input order, as they are stored."""
@@ -194,7 +196,7 @@ class JobStore:
     def row(self, job_id: str, custom_id: str) -> RowDetail:
         """The first row with this `custom_id`."""
         with database.opened(self._migrated(job_id)) as db:
-            return output.detail(db, database.read_job(db), custom_id)
+            return output_rows.detail(db, database.read_job(db), custom_id)
 
     # Changing. Follow each with `Progress.announce`, so that the coordinator looks.
 
@@ -233,7 +235,7 @@ class JobStore:
         A damaged job is rebuilt from its input and its intact answers, and is then `in_progress`,
         or `completed` if no row is left to run. One that cannot be rebuilt raises StoreError.
         """
-        from jobs.store.repair import repair  # not needed to read a status
+        from jobs.store.damage.repair import repair  # not needed to read a status
 
         return repair(self._folders, job_id, config)
 

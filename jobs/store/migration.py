@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from jobs.records import Job
-from jobs.store import database, spare_record
+from jobs.store import database
+from jobs.store.damage import spare_record
 from jobs.store.database import Database, checksum
 from jobs.store.files import sha256_of
 

@@ -14,8 +14,8 @@ from jobs.validation.images import checking_images, sources_in
 from jobs.validation.responses.request import in_its_own_terms
 from jobs.validation.rows import Row, RowParser, repeated_id
 from jobs.validation.shared_prefixes import SharedPrefixes
-from model_specs.files import find_model
-from model_specs.generation import sampling_defaults, sampling_warnings
+from model_specs.checkpoint.files import find_model
+from model_specs.checkpoint.generation import sampling_defaults, sampling_warnings
 from model_specs.load import load_spec
 from model_specs.spec import ModelSpec
 from model_specs.vision import load_vision

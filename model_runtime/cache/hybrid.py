@@ -16,7 +16,7 @@ from model_runtime.cache.snapshots import Snapshot, SnapshotCache
 from model_runtime.cache.tables import SequenceKv
 from model_runtime.cache.waiting import TOKEN_BYTES, WaitingPrompts, key_of
 from model_runtime.step.batch import Batch, Segment
-from model_specs.cache_layout import Paging, StatePaging
+from model_specs.sizes.cache_layout import Paging, StatePaging
 
 # The tokens of prefill that a snapshot must be expected to save. Writing one and reading it back
 # costs about two. Each wave has its own launches in each layer, so more than a few must save more.

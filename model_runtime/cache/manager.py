@@ -14,7 +14,7 @@ from model_runtime.cache.prefix_cache import MISSING, Node, PrefixCache
 from model_runtime.cache.snapshots import Snapshot
 from model_runtime.cache.tables import BlockGroup, BlockTable, SequenceKv
 from model_runtime.step.batch import Batch
-from model_specs.cache_layout import Paging
+from model_specs.sizes.cache_layout import Paging
 
 _SHORTEST_MATCH = 2  # unrelated prompts share a first token, which costs less to compute than copy
 _LOOKAHEAD = 4  # waiting prompts

@@ -8,8 +8,8 @@ from model_runtime.cache.hybrid import pages_with_state
 from model_runtime.cache.manager import pages_for
 from model_runtime.cache.pool import PoolShapes
 from model_runtime.tensor_parallel import TensorParallel
-from model_specs.memory import CUDA_CONTEXT, cuda_margin, gpu_name
-from model_specs.precision import Device
+from model_specs.formats.precision import Device
+from model_specs.sizes.memory import CUDA_CONTEXT, cuda_margin, gpu_name
 from protocol.config import Config, Placement
 from protocol.errors import UsageError
 from protocol.host import memory_bytes

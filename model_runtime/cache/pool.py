@@ -9,7 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model_specs.cache_layout import LayerGroup, Paging, StateGroup, StatePaging, counts_per_page
+from model_specs.sizes.cache_layout import (
+    LayerGroup,
+    Paging,
+    StateGroup,
+    StatePaging,
+    counts_per_page,
+)
 
 _SLOT_ALIGNMENT = 128  # bytes
 _COPIED_BYTES = 64 << 20  # at one time, since a copy by index passes through a buffer

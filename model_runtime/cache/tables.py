@@ -6,7 +6,7 @@ from itertools import groupby
 
 from model_runtime.cache.pages import PageAllocator
 from model_runtime.cache.prefix_cache import MISSING
-from model_specs.cache_layout import Paging
+from model_specs.sizes.cache_layout import Paging
 
 
 class BlockGroup:

@@ -21,7 +21,7 @@ from model_runtime.kernels.operands import (
     Quantized,
     Rounding,
 )
-from model_specs.quantization import BLOCK
+from model_specs.formats.quantization import BLOCK
 from model_specs.spec import SILU, Activation
 
 _FP8_MAX, _BLOCK = tl.constexpr(FP8_MAX), tl.constexpr(BLOCK)

@@ -17,8 +17,8 @@ from model_runtime.sparse.prefill import SparsePrefill
 from model_runtime.step.chunks import Chunk
 from model_runtime.step.inputs import Inputs
 from model_runtime.weights.declared import Shard, Weight
-from model_specs.cache_layout import kv_place
 from model_specs.sharding import rank_heads
+from model_specs.sizes.cache_layout import kv_place
 from model_specs.spec import AttentionSpec
 
 

@@ -12,7 +12,7 @@ from model_runtime.layers.build import Build
 from model_runtime.layers.linear import column_parallel, row_parallel
 from model_runtime.step.inputs import Inputs
 from model_runtime.weights.declared import Shard, Weight, Weighted
-from model_specs.cache_layout import kv_place
+from model_specs.sizes.cache_layout import kv_place
 from model_specs.spec import DeltaNetSpec
 
 _Rows = tuple[str, int, range]  # a stored matrix, its number of rows, and some of them

@@ -24,8 +24,8 @@ from model_runtime.layers.rope import rope_table
 from model_runtime.layers.sandwich import SandwichLayer
 from model_runtime.step.inputs import Inputs
 from model_runtime.weights.declared import EMBEDDINGS, HEAD, Weighted
-from model_specs.cache_layout import kv_place
 from model_specs.rope import Rope
+from model_specs.sizes.cache_layout import kv_place
 from model_specs.spec import AttentionSpec, DenseSpec
 
 

@@ -37,13 +37,11 @@ from model_runtime.tensor_parallel import TensorParallel
 from model_runtime.vision.encoder import ImagePart
 from model_runtime.vision.steps import ImageSteps
 from model_runtime.weights.load import load_model
-from model_specs.cache_layout import layer_groups, state_group
+from model_specs.formats.precision import check_format, choose_dtype, widen_without_fp8
 from model_specs.load import load_spec
-from model_specs.memory import check_fits, cuda_margin
-from model_specs.precision import check_format, choose_dtype, widen_without_fp8
-from model_specs.sparse_patterns import load_patterns
-from model_specs.spec import ModelSpec
-from model_specs.step_sizes import (
+from model_specs.sizes.cache_layout import layer_groups, state_group
+from model_specs.sizes.memory import check_fits, cuda_margin
+from model_specs.sizes.step_sizes import (
     COPIED_ROWS,
     StepSizes,
     activation_bytes,
@@ -53,6 +51,8 @@ from model_specs.step_sizes import (
     scratch_bytes,
     step_sizes,
 )
+from model_specs.sparse_patterns import load_patterns
+from model_specs.spec import ModelSpec
 from model_specs.vision import load_vision, no_images
 from model_specs.vision.memory import image_budget
 from protocol.config import Config, Placement

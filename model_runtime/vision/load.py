@@ -13,8 +13,8 @@ from model_runtime.weights.adapter import Adapter
 from model_runtime.weights.checkpoint import Checkpoint
 from model_runtime.weights.declared import Shard
 from model_runtime.weights.formats.plain import widen
-from model_specs.files import find_model
-from model_specs.multimodal import text_name
+from model_specs.checkpoint.files import find_model
+from model_specs.checkpoint.multimodal import text_name
 from model_specs.spec import ModelSpec
 from model_specs.vision import processor_settings
 from protocol.config import Config

@@ -8,8 +8,8 @@ from model_runtime.weights.declared import EMBEDDINGS, HEAD, Shard, Stored
 from model_runtime.weights.formats.plain import widen
 from model_runtime.weights.stacked_lora import expert_places, factor_name, routers
 from model_runtime.weights.tensor_files import TensorFiles
-from model_specs.files import ModelFiles
-from model_specs.lora import read_lora
+from model_specs.checkpoint.files import ModelFiles
+from model_specs.checkpoint.lora import read_lora
 from model_specs.spec import ModelSpec
 from protocol.errors import UsageError
 

@@ -12,9 +12,9 @@ from model_runtime.kernels.reference.pointwise import dequantize
 from model_runtime.weights.declared import EMBEDDINGS, HEAD, Shard, Stored, padding_to
 from model_runtime.weights.formats.four_bit_readers import READERS
 from model_runtime.weights.tensor_files import TensorFiles
-from model_specs.files import ModelFiles
-from model_specs.multimodal import text_name
-from model_specs.quantization import BLOCK
+from model_specs.checkpoint.files import ModelFiles
+from model_specs.checkpoint.multimodal import text_name
+from model_specs.formats.quantization import BLOCK
 from model_specs.spec import ExpertsSpec, FusedExperts, ModelSpec
 from protocol.errors import UsageError
 

@@ -18,7 +18,7 @@ from model_runtime.weights.declared import Weighted
 from model_runtime.weights.formats.plain import PLAIN
 from model_runtime.weights.module_files import Read, with_module_files
 from model_runtime.weights.random_weights import RandomWeights
-from model_specs.files import find_model
+from model_specs.checkpoint.files import find_model
 from model_specs.sparse_patterns import Pattern
 from model_specs.spec import ModelSpec
 from protocol.config import Config

@@ -7,9 +7,9 @@ import torch
 from model_runtime.layers.pooler import module_tensor
 from model_runtime.weights.declared import Shard, Stored
 from model_runtime.weights.tensor_files import TensorFiles
-from model_specs.files import Repository
+from model_specs.checkpoint.files import Repository
+from model_specs.checkpoint.sentence_files import projection_weights
 from model_specs.pooling import Projection
-from model_specs.sentence_files import projection_weights
 from model_specs.spec import ModelSpec
 from protocol.errors import UsageError
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from model_specs.lora import plain_name
+from model_specs.checkpoint.lora import plain_name
 from model_specs.spec import ExpertsSpec, FusedExperts, ModelSpec
 
 _STACKED = re.compile(r"\.experts(\.base_layer)?\.lora_[AB]\.")

@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from model_specs.files import refuse_lfs_pointer
-from model_specs.tensor_index import Entry, read_index, unreadable
+from model_specs.checkpoint.files import refuse_lfs_pointer
+from model_specs.checkpoint.tensor_index import Entry, read_index, unreadable
 
 _DTYPES = {
     "BOOL": torch.bool,

@@ -4,7 +4,14 @@ from typing import Any
 
 import msgspec
 
-from model_specs.files import ADAPTER_CONFIG, CONFIG, IMAGE_FILES, ModelFiles, find_model, read_json
+from model_specs.checkpoint.files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    IMAGE_FILES,
+    ModelFiles,
+    find_model,
+    read_json,
+)
 from model_specs.vision.base import Vision
 from model_specs.vision.gemma import Gemma3Vision, Gemma4Vision
 from model_specs.vision.idefics import IdeficsVision

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from protocol.errors import UsageError
-from splitbatch._cli import clusters, inspection, job_commands, services
-from splitbatch._cli.doctor import doctor
+from splitbatch._cli.commands import clusters, inspection, job_commands, services
+from splitbatch._cli.commands.doctor import doctor
+from splitbatch._cli.commands.merge import merge
+from splitbatch._cli.commands.sparse_search import sparse_search
 from splitbatch._cli.help import GroupedCommands, GroupedOptions
-from splitbatch._cli.merge import merge
 from splitbatch._cli.options import Command
-from splitbatch._cli.sparse_search import sparse_search
 from splitbatch._cli.terminal import log_to_terminal, say, show
 from splitbatch._launch import vllm_names
 

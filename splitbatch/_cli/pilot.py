@@ -11,7 +11,7 @@ import msgspec
 
 from jobs.input.decoding import unpacked
 from jobs.input.reader import read_rows
-from jobs.store.responses import chat_choice
+from jobs.store.output.responses import chat_choice
 from jobs.validation.rows import RowParser
 from protocol.config import Config
 from protocol.errors import UsageError

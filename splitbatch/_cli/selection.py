@@ -12,7 +12,7 @@ from protocol.errors import UsageError
 from splitbatch._cli.job_options import bundle
 
 if TYPE_CHECKING:
-    from splitbatch._tables.inputs import Input
+    from splitbatch._tables.input.inputs import Input
     from splitbatch._tables.shards import Shard
 
 

@@ -13,7 +13,7 @@ from protocol.errors import UsageError
 from splitbatch._tables.options import JobOptions
 
 if TYPE_CHECKING:
-    from splitbatch._tables.inputs import Input
+    from splitbatch._tables.input.inputs import Input
 
 
 @contextmanager
@@ -37,7 +37,7 @@ def open_source(
     from splitbatch._launch.home import Home
     from splitbatch._launch.reaper import Reaper
     from splitbatch._tables.files import File, base_name, download, find_files, is_url
-    from splitbatch._tables.inputs import open_input
+    from splitbatch._tables.input.inputs import open_input
 
     @cache
     def folder() -> Path:

@@ -13,7 +13,7 @@ from splitbatch._cli.terminal import count, duration, size, table
 
 if TYPE_CHECKING:
     from jobs.validation.check import Report
-    from model_specs.needs import Needs
+    from model_specs.sizes.needs import Needs
 
 
 Json = Mapping[str, Any]

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from itertools import combinations
 from pathlib import Path
 
-from model_specs.memory import CUDA_CONTEXT
+from model_specs.sizes.memory import CUDA_CONTEXT
 from protocol.config import Config
 from splitbatch._doctor.findings import Finding, gigabytes
 from splitbatch._launch import devices

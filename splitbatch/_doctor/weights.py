@@ -3,8 +3,8 @@
 import shutil
 from collections.abc import Iterator
 
-from model_specs.files import Repository, find_model
-from model_specs.memory import weight_bytes
+from model_specs.checkpoint.files import Repository, find_model
+from model_specs.sizes.memory import weight_bytes
 from model_specs.spec import ModelSpec
 from protocol.config import Config
 from protocol.errors import UsageError

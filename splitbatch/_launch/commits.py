@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from model_specs.files import find_model
+from model_specs.checkpoint.files import find_model
 from protocol.config import Config
 
 log = logging.getLogger(__name__)

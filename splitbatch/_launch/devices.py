@@ -5,8 +5,8 @@ import logging
 import re
 from importlib import metadata
 
-from model_specs.memory import CUDA_CONTEXT, gpu_name
-from model_specs.precision import Device
+from model_specs.formats.precision import Device
+from model_specs.sizes.memory import CUDA_CONTEXT, gpu_name
 from protocol.config import Config
 from protocol.errors import UsageError
 from protocol.host import memory_bytes

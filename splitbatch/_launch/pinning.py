@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from jobs.records import Job
 from jobs.store import JobStore
-from model_specs.files import find_model
-from model_specs.fingerprint import earlier_commit, fingerprint
+from model_specs.checkpoint.files import find_model
+from model_specs.checkpoint.fingerprint import earlier_commit, fingerprint
 from protocol.config import Config
 from protocol.errors import UsageError
 from splitbatch._launch.home import Home

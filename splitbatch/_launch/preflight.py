@@ -5,13 +5,13 @@ import logging
 from msgspec.structs import replace
 
 from jobs.input.images.paths import require_media_root
-from model_specs.files import find_model, tokenizer_folder
-from model_specs.fingerprint import fingerprint
-from model_specs.generation import sampling_warnings
+from model_specs.checkpoint.files import find_model, tokenizer_folder
+from model_specs.checkpoint.fingerprint import fingerprint
+from model_specs.checkpoint.generation import sampling_warnings
+from model_specs.formats.precision import check_format, widen_without_fp8
 from model_specs.load import load_spec
-from model_specs.memory import check_fits
-from model_specs.precision import check_format, widen_without_fp8
 from model_specs.sharding import rank_heads
+from model_specs.sizes.memory import check_fits
 from model_specs.sparse_patterns import load_patterns
 from protocol.config import Config, Placement
 from protocol.errors import UsageError

@@ -15,13 +15,13 @@ import pyarrow.parquet as pq
 
 from jobs.records import Job, StoreError
 from jobs.store import JobStore
-from splitbatch._tables.answers import joined, with_answers
 from splitbatch._tables.cells import FAULT
 from splitbatch._tables.formats import parquet
-from splitbatch._tables.job_fields import job_fields
+from splitbatch._tables.input.job_fields import job_fields
 from splitbatch._tables.options import JobOptions
+from splitbatch._tables.output.answers import joined, with_answers
+from splitbatch._tables.output.vectors import StoredVectors
 from splitbatch._tables.shards import Shard
-from splitbatch._tables.vectors import StoredVectors
 
 _KEY = b"splitbatch"
 

@@ -12,7 +12,7 @@ from model_runtime.cache.manager import CacheManager
 from model_runtime.sampling.sampler import Sampler
 from model_runtime.step.loop import StepLoop
 from model_runtime.step.runner import Runner
-from model_specs.step_sizes import COPIED_ROWS
+from model_specs.sizes.step_sizes import COPIED_ROWS
 from prefill_workers.held import HeldKv
 from prefill_workers.images import PromptImages
 from prefill_workers.scheduler import PrefillScheduler

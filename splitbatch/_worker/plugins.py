@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from torch import nn
 
-from model_specs.files import find_model
+from model_specs.checkpoint.files import find_model
 from protocol.config import Config, Role
 from protocol.errors import UsageError
 from protocol.messages import RankAnswer

@@ -12,7 +12,7 @@ from model_runtime.step.encoder_runner import EncoderRunner
 from model_runtime.step.pooling_runner import PoolingRunner
 from model_runtime.step.runner import Runner
 from model_runtime.tensor_parallel import TensorParallel
-from model_specs.fingerprint import fingerprint
+from model_specs.checkpoint.fingerprint import fingerprint
 from model_specs.load import load_spec
 from model_specs.sparse_patterns import sparse_settings
 from model_specs.spec import ModelSpec

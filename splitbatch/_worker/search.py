@@ -12,10 +12,10 @@ from torch.multiprocessing.spawn import ProcessException, start_processes
 from model_runtime.kernels import REFERENCE
 from model_runtime.tensor_parallel import TensorParallel
 from model_runtime.weights.load import load_model
+from model_specs.formats.precision import ITEM_SIZES
 from model_specs.load import load_spec
-from model_specs.precision import ITEM_SIZES
+from model_specs.sizes.step_sizes import efficient_chunk
 from model_specs.sparse_patterns import Pattern
-from model_specs.step_sizes import efficient_chunk
 from prefill_workers.pattern_search import Found, choose, search_layers
 from prefill_workers.pattern_trial import candidates
 from protocol.config import Config, Placement

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from benchmarks.peer import Peer, Sample
-from benchmarks.shapes import SHAPES
+from benchmarks.support.peer import Peer, Sample
+from benchmarks.support.shapes import SHAPES
 from model_runtime.layers.experts import Experts
 from tests.stages.rig import Rig, random_ids, request
 from tests.tiny_models import FAMILIES, QWEN3_MOE, save_model, save_tokenizer

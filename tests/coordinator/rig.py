@@ -15,7 +15,7 @@ from coordinator.service import run_coordinator
 from jobs.progress import RedisProgress
 from jobs.records import JobSpec
 from jobs.store import JobStore
-from model_specs.fingerprint import fingerprint
+from model_specs.checkpoint.fingerprint import fingerprint
 from protocol import messages as m
 from protocol.config import Config
 from protocol.link import CoordinatorLink

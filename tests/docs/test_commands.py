@@ -16,7 +16,7 @@ from itertools import takewhile
 import pytest
 from typer.main import get_command
 
-from benchmarks.shapes import SHAPES
+from benchmarks.support.shapes import SHAPES
 from protocol.config import Config
 from splitbatch._cli import app
 from splitbatch._launch.settings import load_config

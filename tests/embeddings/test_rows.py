@@ -15,9 +15,9 @@ from jobs.work import Answer
 from protocol.config import Config
 from protocol.errors import UsageError
 from protocol.requests import Choice, Pooled, Text, Tokens
-from splitbatch._tables.answers import with_answers
-from splitbatch._tables.job_fields import job_fields
+from splitbatch._tables.input.job_fields import job_fields
 from splitbatch._tables.options import JobOptions
+from splitbatch._tables.output.answers import with_answers
 
 VECTOR = pa.list_(pa.float32(), 2)
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 import transformers
 
-from benchmarks import pages
+from benchmarks.tasks import pages
 from model_runtime.vision.load import load_tower
 from model_runtime.vision.towers import TOWERS
-from model_specs.files import find_model
+from model_specs.checkpoint.files import find_model
 from model_specs.load import load_spec
 from model_specs.vision import load_vision, processor_settings
 from model_specs.vision.memory import image_budget

@@ -9,7 +9,7 @@ import torch
 from kv_transfer.puller import KvPuller, Pull
 from kv_transfer.server import KvServer
 from model_runtime.cache.pool import PoolShapes, memory_of
-from model_specs.cache_layout import LayerGroup, StateGroup
+from model_specs.sizes.cache_layout import LayerGroup, StateGroup
 from model_specs.spec import DeltaNetSpec
 from protocol.config import Config
 from protocol.messages import KvSource

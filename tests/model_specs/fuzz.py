@@ -18,11 +18,11 @@ from pathlib import Path
 
 import msgspec
 
+from model_specs.checkpoint.files import ModelFiles, Repository
+from model_specs.checkpoint.generation import sampling_warnings
+from model_specs.checkpoint.lora import read_lora
 from model_specs.families import FAMILIES
-from model_specs.files import ModelFiles, Repository
-from model_specs.generation import sampling_warnings
 from model_specs.load import load_spec
-from model_specs.lora import read_lora
 from model_specs.spec import DeltaNetSpec
 from protocol.config import Config
 from protocol.errors import RowError, UsageError

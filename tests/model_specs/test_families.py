@@ -7,8 +7,8 @@ import pytest
 import transformers
 
 from model_specs.families import FAMILIES
+from model_specs.formats.precision import Device, choose_dtype
 from model_specs.load import load_spec
-from model_specs.precision import Device, choose_dtype
 from protocol.config import Config
 from protocol.errors import UsageError
 from tests import tiny_models

@@ -5,8 +5,8 @@ import json
 import pytest
 from huggingface_hub import constants
 
-from model_specs.files import find_model
-from model_specs.fingerprint import fingerprint
+from model_specs.checkpoint.files import find_model
+from model_specs.checkpoint.fingerprint import fingerprint
 from protocol.config import Config
 from protocol.errors import UsageError
 from tests.hub import forget_commits

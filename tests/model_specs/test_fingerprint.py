@@ -4,8 +4,8 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from model_specs import fingerprint as module
-from model_specs.fingerprint import earlier_fingerprint, fingerprint
+from model_specs.checkpoint import fingerprint as module
+from model_specs.checkpoint.fingerprint import earlier_fingerprint, fingerprint
 from protocol.config import Config
 from tests.model_specs.test_files import MODEL, write
 

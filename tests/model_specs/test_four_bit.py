@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from benchmarks.shapes import AWQ, LLAMA_8B, LLAMA_70B, QWEN3_30B
+from benchmarks.support.shapes import AWQ, LLAMA_8B, LLAMA_70B, QWEN3_30B
+from model_specs.formats.precision import Device, check_format
 from model_specs.load import load_spec
-from model_specs.memory import check_fits, weight_bytes
-from model_specs.precision import Device, check_format
-from model_specs.step_sizes import activation_bytes, scratch_bytes
+from model_specs.sizes.memory import check_fits, weight_bytes
+from model_specs.sizes.step_sizes import activation_bytes, scratch_bytes
 from protocol.config import Config
 from protocol.errors import UsageError
 

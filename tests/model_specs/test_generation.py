@@ -4,7 +4,7 @@ import pytest
 
 from jobs.records import JobSpec
 from jobs.store import JobStore
-from model_specs.generation import sampling_defaults, sampling_warnings
+from model_specs.checkpoint.generation import sampling_defaults, sampling_warnings
 from protocol.config import Config
 from protocol.errors import UsageError
 from tests.cluster import completions

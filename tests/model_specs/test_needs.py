@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks.shapes import SHAPES
+from benchmarks.support.shapes import SHAPES
 from tests.splitbatch.cli.in_process import Commands
 
 

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from benchmarks.shapes import SHAPES
+from benchmarks.support.shapes import SHAPES
+from model_specs.formats.precision import Device
 from model_specs.load import load_spec
-from model_specs.memory import CUDA_CONTEXT, check_fits, cuda_margin, weight_bytes
-from model_specs.precision import Device
-from model_specs.step_sizes import activation_bytes, logit_bytes, step_sizes
+from model_specs.sizes.memory import CUDA_CONTEXT, check_fits, cuda_margin, weight_bytes
+from model_specs.sizes.step_sizes import activation_bytes, logit_bytes, step_sizes
 from protocol.config import Config, Placement
 from protocol.errors import UsageError
 from splitbatch._launch import preflight

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import transformers
 
-from model_specs.fingerprint import fingerprint
+from model_specs.checkpoint.fingerprint import fingerprint
 from model_specs.load import load_spec
 from model_specs.pooling import LabelLogits
 from protocol.config import Config

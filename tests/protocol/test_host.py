@@ -9,7 +9,7 @@ import torch
 
 from model_runtime.cache.memory import pool_pages
 from model_runtime.cache.pool import PoolShapes
-from model_specs.cache_layout import LayerGroup
+from model_specs.sizes.cache_layout import LayerGroup
 from protocol import host
 from protocol.config import Config, Placement
 from protocol.errors import UsageError

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from protocol.config import Config
-from splitbatch._cli.saved_run import SavedRun
+from splitbatch._cli.runs.saved_run import SavedRun
 from tests.cluster import completions, texts
 from tests.released.make_home import (
     DATA,

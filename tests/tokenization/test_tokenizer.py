@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 from transformers import AutoTokenizer
 
-from model_specs.files import ModelFiles, Repository, model_folder
+from model_specs.checkpoint.files import ModelFiles, Repository, model_folder
 from protocol.errors import RowError, UsageError
 from protocol.requests import Chat, Text
 from tests.tokenization import styles

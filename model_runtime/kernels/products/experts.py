@@ -30,7 +30,7 @@ from model_runtime.kernels.products.tile_product import (
     tile_of_program,
     weight_tiles,
 )
-from model_specs.quantization import BLOCK
+from model_specs.formats.quantization import BLOCK
 from model_specs.spec import SILU, Activation
 
 # By a tile's rows: the tilings of the two products. In FP8 the first must have BLOCK columns.

@@ -13,7 +13,7 @@ from model_runtime.kernels.gpu import HOPPER, capability
 from model_runtime.kernels.operands import GroupScales
 from model_runtime.kernels.products.four_bit_tile import STEP, multiply_four_bit_tile, unpack_tile
 from model_runtime.kernels.products.tile_product import Tiling, load_for_outputs
-from model_specs.four_bit import MOST_WIDENED, WIDEN_FROM_TOKENS
+from model_specs.formats.four_bit import MOST_WIDENED, WIDEN_FROM_TOKENS
 
 # By a tile's rows. Few tokens take narrow tiles, so that more multiprocessors read weights.
 HOPPER_TILINGS = {16: Tiling(64, 4, 8), 64: Tiling(64, 4, 6), 128: Tiling(128, 4, 4)}

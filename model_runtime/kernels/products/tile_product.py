@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from model_specs.quantization import BLOCK
+from model_specs.formats.quantization import BLOCK
 
 _BLOCK = tl.constexpr(BLOCK)
 # A scale is raised to this, so that the sums stay finite when they are divided by it. What a block

@@ -14,7 +14,7 @@ from model_runtime.kernels.operands import (
     Quantized,
     Rounding,
 )
-from model_specs.quantization import BLOCK
+from model_specs.formats.quantization import BLOCK
 from model_specs.spec import SILU, Activation
 
 

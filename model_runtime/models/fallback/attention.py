@@ -19,8 +19,8 @@ from model_runtime.layers.paged_attention import PagedAttention
 from model_runtime.layers.rope import rope_table
 from model_runtime.step.inputs import Inputs
 from model_runtime.tensor_parallel import TensorParallel
-from model_specs.cache_layout import kv_place
 from model_specs.sharding import rank_heads
+from model_specs.sizes.cache_layout import kv_place
 from model_specs.spec import ModelSpec
 
 NAME = "splitbatch"  # no mask is registered under it, so transformers builds none

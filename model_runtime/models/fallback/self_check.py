@@ -22,7 +22,7 @@ from model_runtime.models.fallback.architecture import (
 )
 from model_runtime.step.batch import Batch, Scoring
 from model_runtime.step.inputs import PackedBatch, upload
-from model_specs.cache_layout import layer_groups
+from model_specs.sizes.cache_layout import layer_groups
 from model_specs.spec import ModelSpec
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from model_runtime.models.fallback.architecture import (
 from model_runtime.weights.checkpoint import some_of
 from model_runtime.weights.random_weights import RandomWeights
 from model_runtime.weights.tensor_files import TensorFiles
-from model_specs.files import find_model
+from model_specs.checkpoint.files import find_model
 from model_specs.spec import ModelSpec
 from protocol.config import Config
 from protocol.errors import UsageError

@@ -15,7 +15,7 @@ from model_runtime.kernels.operands import FP8, FP8_MAX, PER_BLOCK, Activations,
 from model_runtime.kernels.reference.pointwise import spread
 from model_runtime.weights.declared import Stored, Weight
 from model_runtime.weights.formats.plain import widen
-from model_specs.quantization import BLOCK
+from model_specs.formats.quantization import BLOCK
 
 
 def quantize_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:

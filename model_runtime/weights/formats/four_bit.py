@@ -26,7 +26,7 @@ from model_runtime.kernels.reference.four_bit import (
 from model_runtime.weights.allocation import allocate
 from model_runtime.weights.declared import Stored, Weight
 from model_runtime.weights.formats.plain import PLAIN
-from model_specs.four_bit import ALIGNMENT, LARGEST_GROUP, SMALLEST_GROUP
+from model_specs.formats.four_bit import ALIGNMENT, LARGEST_GROUP, SMALLEST_GROUP
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from model_specs.generation import sampling_warnings
+from model_specs.checkpoint.generation import sampling_warnings
 from protocol.errors import UsageError
 from splitbatch._llm.host.call import Call
 from splitbatch._llm.host.session import Session
-from splitbatch._tables.answers import with_answers
+from splitbatch._tables.input.requests import RequestBuilder
 from splitbatch._tables.options import JobOptions
-from splitbatch._tables.requests import RequestBuilder
+from splitbatch._tables.output.answers import with_answers
 
 
 def map_frame(

@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from typing import Any, Literal
 
 from jobs.input.reader import RawRow
-from jobs.store.pooled_output import numbers
+from jobs.store.output.pooled import numbers
 from jobs.validation.rows import RowParser
 from jobs.work import Answer
 from protocol.errors import UsageError

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from jobs.progress import JobProgress
 from jobs.records import Job, JobSpec, NotFound, StoreError
 from jobs.store import JobStore
-from model_specs.files import find_model, tokenizer_folder
-from model_specs.fingerprint import fingerprint
-from model_specs.generation import sampling_defaults
+from model_specs.checkpoint.files import find_model, tokenizer_folder
+from model_specs.checkpoint.fingerprint import fingerprint
+from model_specs.checkpoint.generation import sampling_defaults
 from model_specs.load import load_spec
 from protocol.config import Config
 from protocol.errors import UsageError

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 from jobs.input.decoding import open_unpacked, other_format
 from protocol.errors import UsageError
 from splitbatch._tables.cells import BATCH_BYTES, BATCH_ROWS, FAULT, as_text, fault, python_cells
-from splitbatch._tables.columns import listed, loose
 from splitbatch._tables.files import File
+from splitbatch._tables.input.columns import listed, loose
 from splitbatch._tables.options import Layout
 
 # A longer cell or line refuses the file, since it would have to be held whole to find its end.

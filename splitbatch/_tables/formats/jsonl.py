@@ -7,7 +7,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from jobs.input.reader import check_usable, read_rows
-from jobs.store.output import escape_line_breaks
+from jobs.store.output.rows import escape_line_breaks
 from protocol.errors import UsageError
 from splitbatch._tables.cells import (
     FAULT,

@@ -19,8 +19,8 @@ import pyarrow as pa
 from jobs.input.decoding import too_large
 from protocol.errors import UsageError
 from splitbatch._tables.cells import MAX_COLUMNS, as_text, python_cells, typed_table
-from splitbatch._tables.columns import listed, loose
 from splitbatch._tables.files import File
+from splitbatch._tables.input.columns import listed, loose
 from splitbatch._tables.options import Layout
 
 log = logging.getLogger(__name__)

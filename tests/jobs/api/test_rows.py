@@ -11,7 +11,7 @@ import transformers
 from jobs.records import JobSpec
 from jobs.store import JobStore
 from jobs.validation.check import check
-from model_specs.fingerprint import fingerprint
+from model_specs.checkpoint.fingerprint import fingerprint
 from protocol.config import Config
 from tests.cluster import texts
 from tests.jobs.api.harness import MAX_LEN, POOL_TOKENS, SECOND_EOS, chat_ids, jsonl

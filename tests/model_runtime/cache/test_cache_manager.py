@@ -6,13 +6,13 @@ import random
 import pytest
 import torch
 
-from benchmarks.shapes import GEMMA4_26B
+from benchmarks.support.shapes import GEMMA4_26B
 from decode_workers.forecast import Forecast
 from model_runtime.cache.manager import CacheManager, pages_for
 from model_runtime.cache.pool import PoolShapes
 from model_runtime.step.batch import Batch
-from model_specs.cache_layout import Paging, layer_groups
 from model_specs.load import load_spec
+from model_specs.sizes.cache_layout import Paging, layer_groups
 from protocol.config import Config
 
 

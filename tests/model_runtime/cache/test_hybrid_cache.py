@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks.shapes import QWEN3_5_9B, QWEN3_5_35B
+from benchmarks.support.shapes import QWEN3_5_9B, QWEN3_5_35B
 from decode_workers.forecast import Forecast
 from decode_workers.incoming import IncomingKv
 from decode_workers.pacer import Pacer
@@ -20,10 +20,10 @@ from model_runtime.cache.hybrid import HybridCacheManager, pages_with_state
 from model_runtime.cache.pool import PoolShapes
 from model_runtime.kernels.operands import FP8
 from model_runtime.step.loop import Output, Step
-from model_specs.cache_layout import Paging, StatePaging, layer_groups, state_group
+from model_specs.formats.precision import Device
 from model_specs.load import load_spec
-from model_specs.precision import Device
-from model_specs.step_sizes import step_sizes
+from model_specs.sizes.cache_layout import Paging, StatePaging, layer_groups, state_group
+from model_specs.sizes.step_sizes import step_sizes
 from prefill_workers.held import HeldKv
 from prefill_workers.scheduler import PrefillScheduler
 from protocol.config import Config

@@ -25,7 +25,7 @@ from model_runtime.kernels.products.four_bit_product import reorder
 from model_runtime.kernels.products.gated_product import gated_product
 from model_runtime.kernels.reference.sparse import Index
 from model_runtime.step.chunks import Chunk
-from model_specs.quantization import BLOCK
+from model_specs.formats.quantization import BLOCK
 from model_specs.spec import SILU, DeltaNetSpec
 
 KERNELS, SPARSE = triton_kernels(), sparse_kernels(triton=True)

@@ -2,7 +2,7 @@
 
 import json
 
-from benchmarks.small_models import small_config, small_model
+from benchmarks.models.small_models import small_config, small_model
 from model_runtime.models.fallback.describe import describe
 from model_specs.fallback import fallback_spec
 from protocol.config import Config

@@ -1,4 +1,4 @@
-"""A sample of `python -m benchmarks.architectures`, and the docs' list that comes from it."""
+"""A sample of `benchmarks.models.architectures`, and the docs' list that comes from it."""
 
 import subprocess
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from benchmarks.architectures import judge, placement_of, table
+from benchmarks.models.architectures import judge, placement_of, table
 from model_runtime.tensor_parallel import TensorParallel
 from protocol.config import Config
 
@@ -40,7 +40,7 @@ def test_an_architecture_agrees_or_is_refused_as_the_docs_say(tmp_path, kind):
 
 
 def survey(*arguments):
-    command = [sys.executable, "-m", "benchmarks.architectures", *arguments]
+    command = [sys.executable, "-m", "benchmarks.models.architectures", *arguments]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
 
 

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from torch.overrides import TorchFunctionMode
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
-from benchmarks.architectures import placement_of
-from benchmarks.small_models import small_config
+from benchmarks.models.architectures import placement_of
+from benchmarks.models.small_models import small_config
 from model_runtime.kernels import REFERENCE, Kernels
 from model_runtime.models.fallback import fusion
 from model_runtime.models.fallback.describe import describe

@@ -11,15 +11,15 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from benchmarks.peer import Peer, Sample
+from benchmarks.support.peer import Peer, Sample
 from model_runtime.kernels.operands import GroupScales
 from model_runtime.kernels.reference.products import real_values
 from model_runtime.weights.checkpoint import Checkpoint
 from model_runtime.weights.declared import Shard, Weight
 from model_runtime.weights.formats import four_bit
-from model_specs.files import find_model
+from model_specs.checkpoint.files import find_model
 from model_specs.load import load_spec
-from model_specs.memory import weight_bytes
+from model_specs.sizes.memory import weight_bytes
 from protocol.config import Config
 from protocol.errors import UsageError
 from protocol.requests import Generation

@@ -15,7 +15,7 @@ from prefill_workers.pattern_search import choose, read_outcomes
 from prefill_workers.pattern_trial import Trial, candidates
 from protocol.config import Config, Placement
 from protocol.errors import UsageError
-from splitbatch._cli.saved_run import SavedRun
+from splitbatch._cli.runs.saved_run import SavedRun
 from splitbatch._worker.search import search
 from tests.cluster import completions
 from tests.model_runtime.sparse import oracle, reference

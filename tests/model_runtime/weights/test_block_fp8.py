@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
+from model_specs.formats.precision import Device, widen_without_fp8
 from model_specs.load import load_spec
-from model_specs.memory import weight_bytes
-from model_specs.precision import Device, widen_without_fp8
+from model_specs.sizes.memory import weight_bytes
 from protocol.config import Config
 from protocol.errors import UsageError
 from tests import oracle

@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from model_specs.formats.precision import Device, check_format
 from model_specs.load import load_spec
-from model_specs.precision import Device, check_format
 from protocol.config import Config
 from protocol.errors import UsageError
 from tests import oracle

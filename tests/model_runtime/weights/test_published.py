@@ -13,15 +13,15 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.shapes import GEMMA4_26B, GPT_OSS_20B, SHAPES
+from benchmarks.support.shapes import GEMMA4_26B, GPT_OSS_20B, SHAPES
 from model_runtime.kernels import REFERENCE
 from model_runtime.layers.build import Build
 from model_runtime.models.decoder import Model
 from model_runtime.weights.declared import Weighted
+from model_specs.checkpoint.multimodal import text_config, text_name
 from model_specs.families import FAMILIES
 from model_specs.load import load_spec
-from model_specs.memory import weight_bytes
-from model_specs.multimodal import text_config, text_name
+from model_specs.sizes.memory import weight_bytes
 from protocol.config import Config
 from tests.tiny_models import FULL, SLIDING
 

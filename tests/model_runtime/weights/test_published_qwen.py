@@ -12,9 +12,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.shapes import QWEN3_5_9B, QWEN3_5_35B
-from model_specs.memory import weight_bytes
-from model_specs.multimodal import text_name
+from benchmarks.support.shapes import QWEN3_5_9B, QWEN3_5_35B
+from model_specs.checkpoint.multimodal import text_name
+from model_specs.sizes.memory import weight_bytes
 from tests.model_runtime.four_bit.test_formats import in_4_bits, worst_error
 from tests.model_runtime.four_bit.writers import FORMATS, quantize_model
 from tests.model_runtime.test_experts import ranks

@@ -17,7 +17,9 @@ from jobs.progress import MemoryProgress
 from jobs.store import JobStore
 from protocol.config import Config
 from protocol.requests import Request
-from splitbatch._cli import app, clusters, run
+from splitbatch._cli import app
+from splitbatch._cli.commands import clusters
+from splitbatch._cli.runs import run
 from tests.jobs.samples import answer
 
 _MAX_TURNS = 1000

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from splitbatch import ClientError
-from splitbatch._cli.retention import KEPT_COMPLETED_RUNS
+from splitbatch._cli.runs.retention import KEPT_COMPLETED_RUNS
 from tests.cluster import completions, read_rows, texts
 from tests.jobs.store.test_damage import execute
 from tests.splitbatch.cli.bit_flips import Trial, structural_bit

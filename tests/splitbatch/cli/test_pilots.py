@@ -5,7 +5,7 @@ import json
 import pytest
 
 from jobs.explain import explain
-from splitbatch._cli.retention import KEPT_COMPLETED_RUNS
+from splitbatch._cli.runs.retention import KEPT_COMPLETED_RUNS
 from tests.cluster import completions, read_rows, texts
 from tests.splitbatch.cli.in_process import Commands, Runs
 

@@ -10,7 +10,7 @@ from unittest.mock import Mock, patch
 import pytest
 
 from jobs.store import reuse
-from splitbatch._cli.retention import KEPT_COMPLETED_RUNS, KEPT_FOR_REUSE_SECONDS
+from splitbatch._cli.runs.retention import KEPT_COMPLETED_RUNS, KEPT_FOR_REUSE_SECONDS
 from tests.cluster import completions, read_rows, texts
 from tests.jobs.store.test_damage import execute
 from tests.splitbatch.cli.in_process import Runs

@@ -14,8 +14,8 @@ from protocol.config import Config
 from protocol.errors import UsageError
 from protocol.identity import COMPARED_BY, Check
 from splitbatch._cli.job_access import HomeJobs
-from splitbatch._cli.retention import KEPT_COMPLETED_RUNS, KEPT_OTHER_RUNS
-from splitbatch._cli.saved_run import SavedRun
+from splitbatch._cli.runs.retention import KEPT_COMPLETED_RUNS, KEPT_OTHER_RUNS
+from splitbatch._cli.runs.saved_run import SavedRun
 from splitbatch._launch.home import Home
 from tests.cluster import completions
 from tests.protocol.test_identity import LaterConfig

@@ -7,7 +7,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from model_specs.files import ModelFiles, Repository
+from model_specs.checkpoint.files import ModelFiles, Repository
 from model_specs.load import load_spec
 from protocol.config import Config
 from protocol.errors import UsageError

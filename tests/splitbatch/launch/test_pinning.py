@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from jobs.records import JobSpec
 from jobs.store import JobStore
-from model_specs.files import find_model
-from model_specs.fingerprint import fingerprint
+from model_specs.checkpoint.files import find_model
+from model_specs.checkpoint.fingerprint import fingerprint
 from protocol.config import Config
-from splitbatch._cli.saved_run import SavedRun
+from splitbatch._cli.runs.saved_run import SavedRun
 from splitbatch._launch.commits import follow_cluster, pin_service
 from splitbatch._launch.home import Home
 from splitbatch._launch.pinning import pin_commits, pin_to_job

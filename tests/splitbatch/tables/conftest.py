@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from splitbatch._tables.files import File
-from splitbatch._tables.inputs import open_input
+from splitbatch._tables.input.inputs import open_input
 from splitbatch._tables.options import JobOptions, Layout
 from tests.jobs.samples import answer, prompt_of
 from tests.splitbatch.cli import in_process

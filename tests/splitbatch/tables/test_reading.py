@@ -240,7 +240,7 @@ def test_a_small_file_that_unpacks_past_the_limit_is_refused_before_any_row_is_r
     content = BOMBS[name]()
     assert len(content) < 1 << 20
     with (
-        patch("splitbatch._tables.records.RequestBuilder", side_effect=AssertionError),
+        patch("splitbatch._tables.input.records.RequestBuilder", side_effect=AssertionError),
         pytest.raises(UsageError, match="past the job size limit"),
     ):
         opened(name, content, max_bytes=8 << 20).requests()

@@ -5,12 +5,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from jobs.input.reader import RawRow
-from jobs.store.output import output_row
+from jobs.store.output.rows import output_row
 from jobs.validation.rows import RowParser
 from jobs.work import Answer
 from protocol.config import Config
-from splitbatch._tables.answers import with_answers
-from splitbatch._tables.job_fields import with_defaults
+from splitbatch._tables.input.job_fields import with_defaults
+from splitbatch._tables.output.answers import with_answers
 from tests.cluster import read_rows
 from tests.jobs.api.scripted import CALLS, IDS, LOGPROBS, choice
 from tests.splitbatch.tables.samples import as_jsonl

@@ -14,13 +14,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from jobs.records import Job, JobSpec
-from jobs.store.output import output_row
+from jobs.store.output.rows import output_row
 from jobs.work import Answer
 from protocol.errors import Failure, UsageError
 from protocol.requests import Choice, ToolCall
-from splitbatch._tables.answers import with_answers
 from splitbatch._tables.formats import xlsx
-from splitbatch._tables.writing import write_results, write_table
+from splitbatch._tables.output.answers import with_answers
+from splitbatch._tables.output.writing import write_results, write_table
 from tests.jobs.samples import answer
 from tests.splitbatch.tables.samples import as_jsonl, as_parquet, as_xlsx, prompts, read_back
 

@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 
 from jobs.input.reader import RawRow
-from jobs.store.output import _chat_choice
+from jobs.store.output.rows import _chat_choice
 from jobs.validation.rows import RowParser
 from protocol.config import ReplyFormatName
 from protocol.errors import UsageError

@@ -1,0 +1,1 @@
+"""Benchmarks of which models run, on what, and how well."""

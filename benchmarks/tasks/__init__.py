@@ -1,0 +1,1 @@
+"""Benchmarks of jobs over tables, embeddings and images."""

@@ -1,0 +1,1 @@
+"""Stored results as the rows and bodies that users get."""

@@ -1,0 +1,1 @@
+"""The memory that a model needs, and the cache and steps that fit beside it."""

@@ -1,0 +1,1 @@
+"""What `run` does, and what it keeps in the home folder."""

@@ -1,0 +1,1 @@
+"""From a job's output rows to a file."""
