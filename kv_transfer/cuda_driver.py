@@ -7,26 +7,23 @@ the GPU that reads it, and closed at a known moment.
 
 import ctypes
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from kv_transfer.wire import IpcHandle, TransferError
 
-_LAZY_ENABLE_PEER_ACCESS = 1
-
-
-class _Handle(ctypes.Structure):
-    _fields_ = (("reserved", ctypes.c_ubyte * 64),)
-
 
 def export(tensor: torch.Tensor) -> IpcHandle:
     """The driver shares whole allocations, and torch may have put the tensor anywhere in one."""
+    driver = _driver()
     _use(tensor.device)
-    base, size, handle = ctypes.c_uint64(), ctypes.c_size_t(), _Handle()
-    address = ctypes.c_uint64(tensor.data_ptr())
-    _call("cuMemGetAddressRange_v2", ctypes.byref(base), ctypes.byref(size), address)
-    _call("cuIpcGetMemHandle", ctypes.byref(handle), base)
-    return IpcHandle(bytes(handle), address.value - base.value)
+    base, _ = _call(driver.cuMemGetAddressRange, tensor.data_ptr())
+    [handle] = _call(driver.cuIpcGetMemHandle, base)
+    # By address, here and in `Mapping`: recent cuda-bindings has no field for a handle's bytes.
+    allocation = ctypes.string_at(handle.getPtr(), driver.CU_IPC_HANDLE_SIZE)
+    return IpcHandle(allocation, tensor.data_ptr() - int(base))
 
 
 class Mapping:
@@ -39,15 +36,16 @@ class Mapping:
         strides: tuple[int, ...],
         like: torch.Tensor,
     ) -> None:
+        driver = _driver()
         self._device = like.device
-        self._base = ctypes.c_uint64()
         _use(self._device)
-        allocation = _Handle.from_buffer_copy(handle.allocation)
-        flags = ctypes.c_uint(_LAZY_ENABLE_PEER_ACCESS)
-        _call("cuIpcOpenMemHandle_v2", ctypes.byref(self._base), allocation, flags)
+        allocation = driver.CUipcMemHandle()
+        ctypes.memmove(allocation.getPtr(), handle.allocation, driver.CU_IPC_HANDLE_SIZE)
+        flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        [self._base] = _call(driver.cuIpcOpenMemHandle, allocation, flags)
         values = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         storage = torch._C._construct_storage_from_data_pointer(
-            self._base.value + handle.offset, self._device, values * like.itemsize
+            int(self._base) + handle.offset, self._device, values * like.itemsize
         )
         self.tensor = like.new_empty(0).set_(storage, 0, shape, strides)
 
@@ -55,33 +53,33 @@ class Mapping:
         """No kernel may still be reading the tensor."""
         del self.tensor
         _use(self._device)
-        _call("cuIpcCloseMemHandle", self._base)
+        _call(_driver().cuIpcCloseMemHandle, self._base)
 
 
-@functools.cache
-def _driver() -> ctypes.CDLL:
+def _driver() -> Any:
+    from cuda.bindings import driver  # only on Linux, and a worker on the CPU does without it
+
+    return driver
+
+
+def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> list[Any]:
+    """The function's outputs, which follow its status."""
     try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError as error:
+        status, *outputs = function(*arguments)
+    except RuntimeError as error:
         raise TransferError(f"the CUDA driver cannot be loaded: {error}") from error
-
-
-def _call(function: str, *arguments: object) -> None:
-    status = getattr(_driver(), function)(*arguments)
-    if status:
-        name = ctypes.c_char_p()
-        _driver().cuGetErrorName(status, ctypes.byref(name))
-        raise TransferError(f"{function} gave {name.value.decode() if name.value else status}")
+    if status != _driver().CUresult.CUDA_SUCCESS:
+        raise TransferError(f"{function.__name__} gave {status.name}")
+    return outputs
 
 
 @functools.cache
-def _primary_context(index: int) -> ctypes.c_void_p:
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    _call("cuDeviceGet", ctypes.byref(device), index)
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+def _primary_context(index: int) -> object:
+    [device] = _call(_driver().cuDeviceGet, index)
+    [context] = _call(_driver().cuDevicePrimaryCtxRetain, device)
     return context
 
 
 def _use(device: torch.device) -> None:
     """Makes torch's context current: the driver, unlike the runtime, does not do so itself."""
-    _call("cuCtxSetCurrent", _primary_context(device.index))
+    _call(_driver().cuCtxSetCurrent, _primary_context(device.index))

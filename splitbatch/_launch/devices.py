@@ -1,4 +1,9 @@
-"""The GPUs that this machine has, found without importing torch."""
+"""The GPUs that this machine has, found without importing torch.
+
+The launcher and `doctor` ask libcuda through ctypes. Importing cuda-bindings would slow every
+start, and its recent versions cannot load a driver from before CUDA 12, which must be named as
+too old.
+"""
 
 import ctypes
 import logging
