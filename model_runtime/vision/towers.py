@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers import vision_utils
 
 from model_runtime.step.inputs import upload
 
@@ -72,9 +73,6 @@ class QwenTower(Tower):
         # The convolution's kernel covers all of its input, and as a product it is far faster.
         conv = self.visual.patch_embed.proj
         conv.forward = lambda x: F.linear(x.flatten(1), conv.weight.flatten(1), conv.bias)
-        self._bounds = torch.zeros(0)
-        for block in self.visual.blocks:
-            block.attn.register_forward_pre_hook(self._with_bounds_on_host, with_kwargs=True)
 
     def prepare(self, image: Image) -> Pixels:
         processed = self._process(image)
@@ -83,16 +81,23 @@ class QwenTower(Tower):
 
     def forward(self, images: Sequence[Pixels]) -> Tensor:
         patches = self._scaled(images, images[0].values.shape[1] // 3)
-        grids = np.concatenate([image.places for image in images])
-        self._bounds = torch.tensor([0, *grids.prod(1).cumsum()])
-        output = self.visual(patches, grid_thw=upload(grids, patches.device))
+        grids = torch.from_numpy(np.concatenate([image.places for image in images]))
+        output = self.visual(patches, grid_thw=grids, **self._places(grids, patches.device))
         return torch.stack([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
 
-    def _with_bounds_on_host(
-        self, _: nn.Module, args: Any, kwargs: dict[str, Any]
-    ) -> tuple[Any, dict[str, Any]]:
-        """Each layer reads where the images end, which would make it wait for the device."""
-        return args, kwargs | {"cu_seqlens": self._bounds}
+    def _places(self, grids: Tensor, device: torch.device) -> dict[str, Tensor]:
+        """The grids stay on the host: the tower reads them, and would wait for the device."""
+        own, merge = self.visual, self.visual.spatial_merge_size
+        indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(
+            grids,
+            own.num_grid_per_side,
+            own.interpolation_mode,
+            own.interpolation_align_corners,
+            merge,
+        )
+        positions = vision_utils.get_vision_position_ids(grids, merge)
+        places = {"interp_indices": indices, "interp_weights": weights, "position_ids": positions}
+        return {name: upload(values.numpy(), device) for name, values in places.items()}
 
 
 class IdeficsTower(Tower):
