@@ -56,6 +56,7 @@ class PoolingSpec(msgspec.Struct, frozen=True, kw_only=True):
     dimensions: int | None = None  # vectors are cut to this, unless a request says otherwise
     text: TextForm = TextForm()
     generates: bool = False  # it is a language model too
+    is_qwen_reranker: bool = False  # by its name, even if it was converted to a classifier
 
     @property
     def reads_every_token(self) -> bool:

@@ -23,6 +23,7 @@ from protocol.config import Config
 from protocol.errors import UsageError
 
 _NO_FILES = SentenceFiles(False, (), (), TextForm(), None, None, None)
+_BARE = "the model has no sentence-transformers files"
 
 
 def is_scorer(source: dict[str, Any]) -> bool:
@@ -59,12 +60,14 @@ def with_task(
         return spec
     if config.task not in ("auto", pooling.task):
         raise UsageError(f"model {model} is made to {pooling.task}, and not to {config.task}")
-    if pooling.generates:
-        return replace(spec, pooling=pooling)
     notes = spec.notes
+    if pooling.scores_by_logits and not found:
+        notes += (f"{_BARE}, so it scores by the logits of yes and no, as Qwen3-Reranker does",)
+    if pooling.generates:
+        return replace(spec, pooling=pooling, notes=notes)
     if pooling.task == "embed" and not (found and found.modes):
         token = "the mean of its tokens'" if spec.encoder else "its last token's, at unit length"
-        notes += (f"the model has no sentence-transformers files, so a vector is {token}",)
+        notes += (f"{_BARE}, so a vector is {token}",)
     longest = config.max_model_len or (found and found.longest) or _tokenizer_limit(files)
     context = min(spec.context, longest or spec.context)
     unused = *spec.unused_tensors, "lm_head.*"
@@ -116,6 +119,7 @@ def _pooling(
         activation=_has_sigmoid(files.base.name, source, found),
         text=found.text,
         generates=isinstance(steps[0], LabelLogits) and config.task == "auto",
+        is_qwen_reranker=not found.is_cross_encoder and _is_qwen_reranker(config, source),
     )
 
 

@@ -9,27 +9,18 @@ from model_specs.pooling import PoolingSpec
 from model_specs.spec import ModelSpec
 from protocol.errors import Failure, RowError, UsageError
 from protocol.requests import Chat, Pooling, Request, Text, Tokens, task_error
+from tokenization import qwen_reranker
 from tokenization.prompts import encode_ahead, encode_within
 from tokenization.tokenizer import Tokenizer
 
 _MARGIN = 64  # tokens: slicing a text changes only those close to the slice's edge
 _CHARACTERS = 8  # for each token, in the first slice of a long text
-# The prompt that Qwen3-Reranker was trained on. Its first revisions have a chat model's template.
-_QWEN_RERANKER = (
-    "{% set said = {'system': 'Given a web search query, retrieve relevant passages that answer "
-    "the query'} %}"
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
-    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
-    "<|im_start|>user\n<Instruct>: {{ messages[0].content if messages[2] else said.system }}\n"
-    "<Query>: {{ messages[-2].content }}\n<Document>: {{ messages[-1].content }}<|im_end|>\n"
-    "<|im_start|>assistant\n<think>\n\n</think>{{ '\\n\\n' }}"
-)
 
 
 class Encoded(msgspec.Struct, gc=False):
     ids: list[int]
     truncated: bool = False
-    second_text: int = 0  # where a pair's document begins
+    second_text: int = 0  # where a pair's document begins, if its tokens are of another type
 
 
 class PooledInputs:
@@ -45,6 +36,7 @@ class PooledInputs:
         # The special tokens before and after a text, and around and between those of a pair.
         self._before, self._after = tokenizer.special_tokens_around("a")
         self._around_pair = tokenizer.special_tokens_around("a", "b")
+        self._marks_second = tokenizer.marks_second_text()
 
     def encode(self, requests: Sequence[Request], max_len: int) -> list[Encoded | Failure]:
         """A request that cannot run gets its failure, and spoils no other."""
@@ -91,6 +83,8 @@ class PooledInputs:
         texts = _texts(request)
         if not self._as_chat:
             texts[0], before = before + texts[0], ""
+        elif len(texts) > 1:
+            before, *texts = qwen_reranker.bare_pair(before, *texts)
         if self._form.lower_case:
             texts, before = [text.lower() for text in texts], before.lower()
         if isinstance(prompt, Text) and not self._as_chat:
@@ -162,7 +156,7 @@ class PooledInputs:
             query = query[: max(half, room - len(document))]
             document = document[: room - len(query)]
         first = [*before, *query, *between]
-        return Encoded([*first, *document, *after], bool(room), len(first))
+        return Encoded([*first, *document, *after], bool(room), len(first) * self._marks_second)
 
 
 def _texts(request: Request) -> list[str]:
@@ -198,8 +192,9 @@ def _pair_template(tokenizer: Tokenizer, pooling: PoolingSpec) -> tuple[Tokenize
     """The tokenizer for a decoder's pairs, and whether they pass through its chat template."""
     if pooling.text.as_chat or tokenizer.names_roles("query", "document"):
         return tokenizer, True
-    if None not in map(tokenizer.vocabulary.token_id, ("<|im_start|>", "<think>")):
-        return tokenizer.with_template(_QWEN_RERANKER), True
+    is_qwen3 = None not in map(tokenizer.vocabulary.token_id, ("<|im_start|>", "<think>"))
+    if is_qwen3 and (pooling.scores_by_logits or pooling.is_qwen_reranker):
+        return tokenizer.with_template(qwen_reranker.TEMPLATE), True
     if pooling.scores_by_logits:
         raise UsageError(
             "to score with a language model, its chat template must show the messages with the "

@@ -44,6 +44,7 @@ class Tokenizer:
         self._template = ChatTemplate(folders, pipeline.named_tokens)
         self._named_tokens = pipeline.named_tokens
         self._declared_class = settings.get("tokenizer_class")
+        self._input_names = settings.get("model_input_names")
         self.vocabulary = Vocabulary(pipeline)
         source = self._template.source(with_tools=True)
         self.reply_format = self._template_format = template_format(source, self.vocabulary)
@@ -102,6 +103,11 @@ class Tokenizer:
             else:
                 place = number + 1
         return places
+
+    def marks_second_text(self) -> bool:
+        """Whether the tokens of a pair's second text get the type 1, as BERT's do."""
+        is_passed = not isinstance(self._input_names, list) or "token_type_ids" in self._input_names
+        return is_passed and any(self._backend.encode("a", "b").type_ids)
 
     def names_roles(self, *roles: str) -> bool:
         """Whether the chat template picks out messages with each of these roles."""

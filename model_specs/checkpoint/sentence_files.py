@@ -37,6 +37,13 @@ _OLD_SWITCHES: dict[str, Mode] = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
+# Of the options that the library hands on to transformers: those that are followed, or change
+# no output.
+_KNOWN_OPTIONS = (
+    *("add_generation_prompt", "max_length", "model_max_length"),
+    *("logits_to_keep", "pad_to_multiple_of", "padding", "padding_side", "truncation"),
+    *("trust_remote_code", "use_cache", "use_fast"),
+)
 
 
 class _Module(msgspec.Struct):
@@ -77,6 +84,22 @@ class _Text(msgspec.Struct):
     do_lower_case: bool = False
     modality_config: dict[str, Any] = {}
     processing_kwargs: dict[str, dict[str, Any]] = {}
+    processor_kwargs: dict[str, Any] = {}
+    config_kwargs: dict[str, Any] = {}
+    tokenizer_args: dict[str, Any] = {}  # the earlier names of those two
+    config_args: dict[str, Any] = {}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For transformers' config, tokenizer and chat template. The last of a name counts."""
+        calls = (self.processing_kwargs.get(x, {}) for x in ("chat_template", "text", "common"))
+        loads = self.config_kwargs, self.config_args, self.processor_kwargs, self.tokenizer_args
+        return {name: value for each in (*loads, *calls) for name, value in each.items()}
+
+
+class _Lengths(msgspec.Struct):
+    max_length: _Size | None = None
+    model_max_length: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
 class SentenceFiles(NamedTuple):
@@ -121,12 +144,15 @@ def read_sentence_files(model: Repository) -> SentenceFiles | None:
                     "LogitScore, or by Pooling and then Dense and Normalize",
                 )
     text = _read(model.folder / TEXT_CONFIG, _Text)
+    if others := sorted(text.options.keys() - _KNOWN_OPTIONS):
+        raise _refusal(model, f"its {TEXT_CONFIG} gives transformers the option {others[0]}")
+    lengths = _convert(text.options, _Lengths, model.folder / TEXT_CONFIG)
     return SentenceFiles(
         is_cross_encoder=settings.model_type == "CrossEncoder",
         modes=modes,
         steps=tuple(steps),
         text=_text_form(settings, text, pools_prompt),
-        longest=text.max_seq_length,
+        longest=lengths.max_length or lengths.model_max_length or text.max_seq_length,
         dimensions=settings.truncate_dim,
         score_activation=settings.activation_fn,
     )
@@ -165,7 +191,11 @@ def _modules(model: Repository) -> list[_Module]:
 
 
 def _read(path: Path, kind: type[_T]) -> _T:
-    given = {key: value for key, value in read_json(path).items() if value is not None}
+    return _convert(read_json(path), kind, path)
+
+
+def _convert(source: dict[str, Any], kind: type[_T], path: Path) -> _T:
+    given = {key: value for key, value in source.items() if value is not None}
     try:
         return msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
@@ -197,14 +227,13 @@ def _projection(model: Repository, module: _Module, dense: _Dense) -> Projection
 
 def _text_form(settings: _Settings, text: _Text, pools_prompt: bool) -> TextForm:
     prompts = {name: prompt or "" for name, prompt in settings.prompts.items()}
-    template_options = text.processing_kwargs.get("chat_template", {})
     return TextForm(
         prompts=tuple(prompts.items()),
         default_prompt=prompts.get(settings.default_prompt_name or "", ""),
         pools_prompt=pools_prompt,
         lower_case=text.do_lower_case,
         as_chat="message" in text.modality_config,
-        generation_prompt=bool(template_options.get("add_generation_prompt")),
+        generation_prompt=bool(text.options.get("add_generation_prompt")),
     )
 
 

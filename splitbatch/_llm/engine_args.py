@@ -34,12 +34,18 @@ _WITHOUT_EFFECT = """
     pipeline_parallel_size profiler_config scheduling_policy served_model_name skip_tokenizer_init
     speculative_config swap_space trust_remote_code use_tqdm_on_load use_v2_block_manager
 """
+# vLLM needs these `hf_overrides` to score as we do without them.
+_QWEN_RERANKER = {
+    "architectures": ["Qwen3ForSequenceClassification"],
+    "classifier_from_token": ["no", "yes"],
+    "is_original_qwen3_reranker": True,
+}
 # They would change answers, except at the values listed and at None.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "calculate_kv_scales": (False,),
     "chat_template": (),
     "disable_sliding_window": (False,),
-    "hf_overrides": ({},),
+    "hf_overrides": ({}, {"is_matryoshka": True}, _QWEN_RERANKER),  # `dimensions` always works
     "logits_processors": ([],),
     "logprobs_mode": ("raw_logprobs",),
     "mm_processor_kwargs": ({},),
@@ -75,6 +81,8 @@ def translate(arguments: dict[str, Any]) -> EngineArgs:
                 raise ValueError(f"{name}={value!r} is not supported, and would change answers")
             if name in _TASKS and _TASKS[name][value] != "auto":
                 _set(found.settings, "task", _TASKS[name][value])
+            elif value == _QWEN_RERANKER:
+                _set(found.settings, "task", "score")
         elif name in _VARIABLES:
             if not isinstance(value, bool):  # hf_token=True is the saved token, as by default
                 found.variables[_VARIABLES[name]] = str(value)

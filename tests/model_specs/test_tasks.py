@@ -63,6 +63,7 @@ def test_the_files_decide_the_task_unless_a_setting_does(tmp_path):
     assert spec_of(tmp_path / "embedder", QWEN, task="generate").tasks == ("generate",)
     reranker = spec_of(tmp_path / "Qwen3-Reranker-4B", QWEN)
     assert (reranker.tasks, reranker.pooling.steps) == (("generate", "score"), (LabelLogits(7, 3),))
+    assert "as Qwen3-Reranker does" in reranker.notes[0]
     assert spec_of(tmp_path / "Qwen3-Reranker-4B", QWEN, task="score").tasks == ("score",)
     cross = spec_of(tmp_path / "cross", BGE_RERANKER)
     assert (cross.tasks, cross.context, cross.pooling.activation) == (("score",), 8192, True)
@@ -102,6 +103,28 @@ def test_older_switches_and_the_longest_input(tmp_path):
 def test_a_model_that_would_run_wrongly_is_refused(tmp_path, config, modules, settings, words):
     with pytest.raises(UsageError, match=words):
         spec_of(tmp_path, config, *modules, **settings)
+
+
+@pytest.mark.parametrize(
+    ("options", "result"),
+    [
+        ({"tokenizer_args": {"padding_side": "left"}, "model_args": {"dtype": "half"}}, 256),
+        ({"processor_kwargs": {"model_max_length": 99}}, 99),
+        ({"processing_kwargs": {"text": {"max_length": 77}, "image": {"size": 1}}}, 77),
+        ({"tokenizer_args": {"add_eos_token": True}}, "add_eos_token"),
+        ({"config_kwargs": {"is_causal": False}}, "is_causal"),
+        ({"processing_kwargs": {"text": {"add_special_tokens": False}}}, "add_special_tokens"),
+    ],
+)
+def test_options_for_transformers_are_followed_or_refused(tmp_path, options, result):
+    spec_of(tmp_path, BERT, pooling("mean"))
+    settings = json.dumps({"max_seq_length": 256} | options)
+    (tmp_path / "sentence_bert_config.json").write_text(settings)
+    if isinstance(result, int):
+        assert spec_of(tmp_path, BERT).context == result
+    else:
+        with pytest.raises(UsageError, match=f"the option {result}"):
+            spec_of(tmp_path, BERT)
 
 
 def test_the_fingerprint_covers_the_modules(tmp_path):

@@ -1,5 +1,6 @@
 """Encoders and decoders that embed or score, against transformers."""
 
+import json
 import shutil
 
 import pytest
@@ -207,6 +208,39 @@ def test_qwen3_reranker_scores_yes_against_no_and_still_generates(tmp_path):
     assert (
         290 < cut.prompt_tokens <= 300 and text.startswith(start + LONG[:50]) and text.endswith(end)
     )
+
+
+def test_a_pair_that_has_qwens_prompt_written_out_gets_no_second_one(tmp_path):
+    """As in vLLM's example, and with a copy of the model that was converted to a classifier."""
+    folder = save_decoder(tmp_path / "Qwen3-Reranker-seq-cls", "Qwen3ForSequenceClassification")
+    rig, oracle = PoolingRig(folder), Oracle(folder, "AutoModelForSequenceClassification")
+    whole = QWEN_RERANKER_PROMPT.format("Find rivers", "which?\nand why?", TEXTS[0])
+    query, document = whole.replace("<Document>", "\0<Document>").split("\0")
+    expected = oracle.output(whole).sigmoid()
+    assert_close(rig.score(query, document), expected)
+    assert_close(rig.score("which?\nand why?", TEXTS[0], instruction="Find rivers"), expected)
+    [failed] = rig.run("/v1/score", text_1=query.replace("Judge", "Say"), text_2=document)
+    assert "a prompt of its own" in failed.failure.message
+
+
+def test_any_other_decoder_with_a_classifier_reads_a_pair_joined(tmp_path):
+    folder = save_decoder(tmp_path / "judge", "Qwen3ForSequenceClassification")
+    expected = Oracle(folder, "AutoModelForSequenceClassification").output(["which?"], [TEXTS[0]])
+    assert_close(PoolingRig(folder).score("which?", TEXTS[0]), expected.sigmoid())
+
+
+@pytest.mark.parametrize("cause", ["class", "model_input_names"])
+def test_a_document_has_token_types_only_if_its_tokenizer_gives_them(tmp_path, cause):
+    """The multilingual MiniLMs are BERT with XLM-RoBERTa's tokenizer, which gives none."""
+    if cause == "class":
+        save_encoder(tmp_path, "RobertaForSequenceClassification", num_labels=1, type_vocab_size=2)
+    else:
+        save_encoder(tmp_path, "BertForSequenceClassification", num_labels=1)
+        settings = tmp_path / "tokenizer_config.json"
+        names = {"model_input_names": ["input_ids", "attention_mask"]}
+        settings.write_text(json.dumps(json.loads(settings.read_text()) | names))
+    expected = Oracle(tmp_path, "AutoModelForSequenceClassification").output(TEXTS[:1], TEXTS[1:2])
+    assert_close(PoolingRig(tmp_path).score(*TEXTS[:2], use_activation=False), expected)
 
 
 def test_a_decoder_with_a_classifier_scores_through_its_own_template(tmp_path):

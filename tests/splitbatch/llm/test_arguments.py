@@ -28,6 +28,18 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdl
     assert with_llm - {"__mp_main__"} == {"splitbatch"}
 
 
+def test_the_overrides_that_vllm_needs_for_qwens_reranker_and_for_dimensions_are_taken():
+    reranker = {
+        "architectures": ["Qwen3ForSequenceClassification"],
+        "classifier_from_token": ["no", "yes"],
+        "is_original_qwen3_reranker": True,
+    }
+    found = translate({"model": "m", "runner": "pooling", "hf_overrides": reranker})
+    assert found.settings == {"model": "m", "task": "score"}
+    found = translate({"model": "m", "hf_overrides": {"is_matryoshka": True}})
+    assert found.settings == {"model": "m"}
+
+
 def test_vllms_names_and_values_become_settings():
     found = translate(
         {
