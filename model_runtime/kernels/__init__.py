@@ -31,6 +31,7 @@ class Kernels(NamedTuple):
     prefill_attention: Callable[..., None]
     delta_decode: Callable[..., None]
     delta_prefill: Callable[..., None]
+    channel_product: Callable[..., Tensor]  # Triton's is for FEW_TOKENS on Hopper
     block_product: Callable[..., Tensor]
     four_bit_product: Callable[..., Tensor]
     route: Callable[..., Routing]
@@ -53,6 +54,7 @@ REFERENCE = Kernels(
     reference_attention.prefill_attention,
     reference_delta_rule.delta_decode,
     reference_delta_rule.delta_prefill,
+    reference_products.channel_product,
     reference_products.block_product,
     reference_four_bit.four_bit_product,
     reference_products.route,
@@ -69,7 +71,13 @@ def triton_kernels() -> Kernels:
     # Imported here because Triton exists only on Linux, and the CPU path does without it.
     from model_runtime.kernels import encoder, pointwise, rope, sampling
     from model_runtime.kernels.attention import decode_attention, prefill_attention
-    from model_runtime.kernels.products import block_product, experts, four_bit_product, routing
+    from model_runtime.kernels.products import (
+        block_product,
+        channel_product,
+        experts,
+        four_bit_product,
+        routing,
+    )
     from model_runtime.kernels.recurrent import delta_decode, delta_prefill
 
     return Kernels(
@@ -83,6 +91,7 @@ def triton_kernels() -> Kernels:
         prefill_attention.prefill_attention,
         delta_decode.delta_decode,
         delta_prefill.delta_prefill,
+        channel_product.channel_product,
         block_product.block_product,
         four_bit_product.four_bit_product,
         routing.route,

@@ -10,6 +10,7 @@ from model_specs.spec import DeltaNetSpec
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 TILE_ROWS = 16
 FLAT_PIECE = 64
+FEW_TOKENS = 64  # up to which a step has kernels of its own, on Hopper in FP8
 L2_EPS = 1e-6  # of the norm of DeltaNet's queries and keys
 
 

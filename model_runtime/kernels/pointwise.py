@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from model_runtime.kernels.activation import activate
+from model_runtime.kernels.early_launch import starts_early, take_turn
 from model_runtime.kernels.operands import (
     FP8,
     FP8_MAX,
@@ -62,6 +63,7 @@ class _Output(NamedTuple):
     scales: Tensor | None = None
     exact: Tensor | None = None
     scales_per_row: int = 0
+    early: bool = False  # it is for `channel_product`, which can fetch weights meanwhile
 
 
 def _output(like: Tensor, size: int, rounding: Rounding | None) -> _Output:
@@ -71,7 +73,9 @@ def _output(like: Tensor, size: int, rounding: Rounding | None) -> _Output:
     count = -(-size // BLOCK) if rounding.per_block else 1
     scales = like.new_empty((len(like), count), dtype=torch.float32)
     exact = torch.empty_like(like) if rounding.keeps_exact else None
-    return _Output(Quantized(values, scales, like.dtype, exact), values, scales, exact, count)
+    result = Quantized(values, scales, like.dtype, exact)
+    early = rounding == PER_TOKEN and starts_early(like)
+    return _Output(result, values, scales, exact, count, early)
 
 
 def _warps(block: int) -> int:
@@ -91,7 +95,9 @@ def _add_rms_norm(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     SCALES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    take_turn(EARLY)
     column = tl.arange(0, WIDTH)
     inside = column < SIZE
     at = tl.program_id(0).to(tl.int64) * SIZE + column
@@ -133,6 +139,8 @@ def add_rms_norm(
         SIZE=size,
         WIDTH=block,
         SCALES=out.scales_per_row,
+        EARLY=out.early,
+        launch_pdl=out.early,
         num_warps=_warps(2 * block),
     )
     return out.result, x if residual is None else residual
@@ -219,7 +227,9 @@ def _gated_activation(
     ACTIVATION: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    take_turn(EARLY)
     blocks: tl.constexpr = (SIZE + WIDTH - 1) // WIDTH
     row = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * WIDTH + tl.arange(0, WIDTH)
@@ -245,6 +255,8 @@ def gated_activation(
         block,
         out.scales_per_row,
         *activation,
+        EARLY=out.early,
+        launch_pdl=out.early,
         num_warps=_warps(block),
     )
     return out.result
@@ -258,7 +270,9 @@ def _quantize(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     SCALES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    take_turn(EARLY)
     inside = tl.arange(0, WIDTH) < SIZE
     at = tl.program_id(0).to(tl.int64) * SIZE + tl.arange(0, WIDTH)
     _store_row(
@@ -277,6 +291,8 @@ def quantize(x: Tensor, rounding: Rounding = PER_TOKEN) -> Quantized:
         size,
         block,
         out.scales_per_row,
+        EARLY=out.early,
+        launch_pdl=out.early,
         num_warps=_warps(block),
     )
     assert isinstance(out.result, Quantized)

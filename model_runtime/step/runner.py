@@ -14,7 +14,7 @@ from torch import Tensor
 from model_runtime.cache.memory import describe_device, pool_pages, pool_tokens
 from model_runtime.cache.pool import KvPool, PoolShapes, StatePool
 from model_runtime.kernels import REFERENCE, Kernels, triton_kernels
-from model_runtime.kernels.operands import FP8
+from model_runtime.kernels.operands import FEW_TOKENS, FP8
 from model_runtime.kernels.self_test import kernel_problem
 from model_runtime.models.decoder import Model
 from model_runtime.sampling.sampler import Drawn
@@ -319,10 +319,13 @@ class Runner:
             run(Batch([0] * size, [size], [table(size)], [size]))
         if self._sparse:  # scored, so that the last layer takes part
             run(Batch([0, 0], [2], [table(2)], [2], {}, [Scoring(0, [0], 0)], sparse_chunks=[0]))
-        if self.spec.has_experts or self.spec.weight_format in ("block-fp8", "4-bit"):
-            # Their products' tiles grow with the step.
-            for halvings in range(self._most_tokens.bit_length() - 1):
-                pairs = self._most_tokens >> (halvings + 1)
+        if self.spec.has_experts or self.spec.weight_format != "plain":
+            # Their products' tiles grow with the step, in dense FP8 only while it has few tokens.
+            most = self._most_tokens
+            if self.spec.weight_format == "fp8" and not self.spec.has_experts:
+                most = min(most, FEW_TOKENS)
+            for halvings in range(most.bit_length() - 1):
+                pairs = most >> (halvings + 1)
                 run(Batch([0, 0] * pairs, [2] * pairs, [table(2)] * pairs, [2] * pairs))
         if not self.spec.generates:
             return

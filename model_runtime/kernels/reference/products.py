@@ -1,4 +1,4 @@
-"""Products with block scales, and mixtures of experts. T is tokens and E experts."""
+"""Products in FP8, and mixtures of experts. T is tokens and E experts."""
 
 import torch
 from torch import Tensor
@@ -21,6 +21,14 @@ from model_specs.spec import SILU, Activation
 def real_values(values: Tensor, scales: Scales) -> Tensor:
     """What matrices in FP8 or in 4 bits stand for: [..., outputs, inputs] in float32."""
     return unpack(values, scales) if isinstance(scales, GroupScales) else dequantize(values, scales)
+
+
+def channel_product(
+    x: Quantized, weight: Tensor, scales: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """x [T, inputs] times `weight` [outputs, inputs], both with a scale for each row."""
+    product = F.linear(x.values.float(), weight.float()) * x.scales * scales.T
+    return (product if bias is None else product + bias).to(x.dtype)
 
 
 def block_product(x: Quantized, weight: Tensor, scales: Tensor) -> Tensor:

@@ -5,10 +5,9 @@ from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from model_runtime.kernels import Kernels
-from model_runtime.kernels.operands import PER_TOKEN, Activations, Quantized, Scales
+from model_runtime.kernels import REFERENCE, Kernels
+from model_runtime.kernels.operands import FEW_TOKENS, PER_TOKEN, Activations, Quantized, Scales
 from model_runtime.kernels.reference.pointwise import quantize
 from model_runtime.weights.declared import Stored, Weight
 from model_runtime.weights.formats.plain import widen
@@ -16,6 +15,11 @@ from model_runtime.weights.formats.plain import widen
 
 class ChannelFp8:
     rounding = PER_TOKEN
+
+    def __init__(self, few_tokens: int = FEW_TOKENS) -> None:
+        """On Hopper, products of up to `few_tokens` have a kernel that sums in another order than
+        cuBLAS. With 0, a token's product does not depend on how many others there are."""
+        self._few_tokens = few_tokens
 
     def alignment(self, device: torch.device) -> int:
         return 16 if device.type == "cuda" else 1  # cuBLAS requires it
@@ -36,21 +40,27 @@ class ChannelFp8:
     ) -> Tensor:
         assert isinstance(scales, Tensor)
         x = x if isinstance(x, Quantized) else kernels.quantize(x)
-        if weight.is_cuda:
-            if not _has_row_scales(weight.device):
-                return scale_afterwards(x, weight, scales, bias)
-            return torch._scaled_mm(
-                x.values, weight.T, x.scales, scales.T, bias, out_dtype=x.dtype, use_fast_accum=True
-            )
-        # The same arithmetic in float32: for judging quality, not for speed.
-        product = F.linear(x.values.float(), weight.float()) * x.scales * scales.T
-        return (product if bias is None else product + bias).to(x.dtype)
+        if not weight.is_cuda:  # in float32: for judging quality, not for speed
+            return REFERENCE.channel_product(x, weight, scales, bias)
+        is_few = x.values.shape[0] <= self._few_tokens
+        if is_few and kernels is not REFERENCE and _is_hopper(weight.device):
+            return kernels.channel_product(x, weight, scales, bias)
+        if not _has_row_scales(weight.device):
+            return scale_afterwards(x, weight, scales, bias)
+        return torch._scaled_mm(
+            x.values, weight.T, x.scales, scales.T, bias, out_dtype=x.dtype, use_fast_accum=True
+        )
 
 
 def _by_channel(stored: Stored) -> tuple[Tensor, Tensor]:
     if stored.scales is None or stored.per_block or stored.grouping:
         return quantize(widen(stored))[:2]
     return stored.values, stored.scales
+
+
+@cache
+def _is_hopper(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) == (9, 0)
 
 
 @cache

@@ -190,6 +190,13 @@ def route(dtype, count, top_k, scaled=False):
     KERNELS.route(empty(dtype, 16, count), top_k, True, ints(count, 32)[:, 0], scales)
 
 
+def channel_product(steps, outputs, bias=False):
+    weight, scales, _ = _matrices("channel", 1, outputs, 4096)
+    for tokens in steps:
+        x = _activations("channel", tokens, 4096)
+        KERNELS.channel_product(x, weight[0], scales[0], empty(BF16, outputs) if bias else None)
+
+
 def block_product(steps=EVERY_HEIGHT, outputs=5120, inputs=2048):
     weight, scales, _ = _matrices("block", 1, outputs, inputs)
     for tokens in steps:

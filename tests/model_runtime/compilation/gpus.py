@@ -12,6 +12,7 @@ WITH_FP8, HOPPER = (89, 90, 100, 120), (90,)
 ONLY_ON = {
     "model_runtime.kernels.products.block_product._block_product": WITH_FP8,
     "model_runtime.kernels.pointwise._quantize": WITH_FP8,
+    "model_runtime.kernels.products.channel_product._channel_product": HOPPER,
     "model_runtime.kernels.products.gated_product._gated_product": HOPPER,
     "model_runtime.kernels.attention.prefill_attention._flatten": HOPPER,
 }
