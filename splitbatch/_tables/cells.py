@@ -12,6 +12,7 @@ import msgspec
 import pyarrow as pa
 
 from protocol.errors import Failure, UsageError
+from splitbatch._tables.periods import period_frequency, period_texts
 
 BATCH_ROWS, BATCH_BYTES = 4096, 4 << 20
 MAX_COLUMNS = 16_384
@@ -49,6 +50,8 @@ def faults_of(batch: pa.RecordBatch) -> dict[int, Failure]:
 def python_cells(batch: pa.RecordBatch, index: int) -> list[Any]:
     """One column's values."""
     field, column = batch.schema.field(index), batch.column(index)
+    if frequency := period_frequency(field):
+        return period_texts(column, frequency)
     try:
         cells: list[Any] = column.to_pylist()
     except (ValueError, OverflowError):  # a time that is too fine or too far off for Python

@@ -17,6 +17,7 @@ from splitbatch._tables.cells import BATCH_BYTES, BATCH_ROWS, FAULT, as_text, fa
 from splitbatch._tables.files import File
 from splitbatch._tables.input.columns import listed, loose
 from splitbatch._tables.options import Layout
+from splitbatch._tables.periods import period_frequency
 
 # A longer cell or line refuses the file, since it would have to be held whole to find its end.
 MAX_CHARACTERS = 256 << 20
@@ -178,9 +179,10 @@ def write(
 
 
 def _texts(batch: pa.RecordBatch, index: int) -> pa.Array:
-    column = batch.column(index)
-    if column.type == pa.string() or pa.types.is_integer(column.type):
-        return column.cast(pa.string())
+    field = batch.schema.field(index)
+    is_number = pa.types.is_integer(field.type) and not period_frequency(field)
+    if field.type == pa.string() or is_number:
+        return batch.column(index).cast(pa.string())
     return pa.array(map(as_text, python_cells(batch, index)), pa.string())
 
 
