@@ -13,6 +13,8 @@ Status = Literal["validating", "in_progress", "cancelling", "completed", "cancel
 # the task, so rows that differ only in this share an answer.
 Form = int | bytes
 
+UNKNOWN_FIELDS = "unknown fields were ignored: "  # the start of a warning that lists them
+
 
 class NotFound(LookupError):
     """No such file, job or row."""
@@ -146,7 +148,7 @@ class Job(msgspec.Struct, kw_only=True):
             names = ", ".join(self.other_models)
             warnings.append(f"the file names the model {names}; {self.spec.model} serves every row")
         if self.unknown_fields:
-            warnings.append(f"unknown fields were ignored: {', '.join(self.unknown_fields)}")
+            warnings.append(UNKNOWN_FIELDS + ", ".join(self.unknown_fields))
         if self.totals.capped:
             warnings.append(
                 f"max_tokens reached past the context in {self.totals.capped} row(s), "

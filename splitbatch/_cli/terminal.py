@@ -42,6 +42,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def rate(number: float, unit: str) -> str:
+    """A slow one keeps two digits, so that it never shows as 0."""
+    return f"{number:,.0f} {unit}/s" if number >= 10 else f"{number:.2g} {unit}/s"
+
+
 def size(number: int) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6)):
         if number >= scale:

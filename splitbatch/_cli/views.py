@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jobs.api.objects import STAGES
+from jobs.records import UNKNOWN_FIELDS
 from protocol.config import Config, Placement
 from splitbatch._cli.display import Bar
 from splitbatch._cli.terminal import count, duration, size, table
@@ -64,12 +65,23 @@ def summary(batch: Json) -> list[str]:
     if progress["errors"]:
         lines.append(f"errors: {by_cause(progress['errors'])}")
         lines += [f"  first {code}: {text}" for code, text in progress["first_errors"].items()]
-    if progress["ignored_fields"]:
-        lines.append(f"ignored fields: {', '.join(progress['ignored_fields'])}")
-    lines += [f"warning: {warning}" for warning in batch["warnings"]]
+    lines += _caveats(progress["ignored_fields"], batch["warnings"])
     if batch["errors"]:
         lines += [f"the job failed: {error['message']}" for error in batch["errors"]["data"]]
     return lines
+
+
+def _caveats(ignored_fields: list[str], warnings: list[str]) -> list[str]:
+    """The API lists an unknown field among the ignored ones too, but a person needs it once."""
+    unknown = [
+        name
+        for warning in warnings
+        if warning.startswith(UNKNOWN_FIELDS)
+        for name in warning.removeprefix(UNKNOWN_FIELDS).split(", ")
+    ]
+    known = ", ".join(name for name in ignored_fields if name not in unknown)
+    lines = [f"ignored fields: {known}"] if known else []
+    return lines + [f"warning: {warning}" for warning in warnings]
 
 
 def by_cause(errors: Mapping[str, int]) -> str:
@@ -192,9 +204,7 @@ def findings(report: "Report") -> list[str]:
     if report.truncated_rows:
         cut = count(report.truncated_rows, "row")
         lines.append(f"truncate_prompt_tokens would cut the prompt of {cut}")
-    if report.ignored_fields:
-        lines.append(f"ignored fields: {', '.join(report.ignored_fields)}")
-    return lines + [f"warning: {warning}" for warning in report.warnings]
+    return lines + _caveats(report.ignored_fields, report.warnings)
 
 
 def _first_prompt(text: str | None) -> list[str]:

@@ -30,7 +30,7 @@ def progress_bar(use_tqdm: UseTqdm, total: int) -> Iterator[Callable[[Progress],
 
         def show(progress: Progress) -> None:
             bar.update(total - progress.rows_left - bar.n)
-            if progress.note or progress.tokens_per_second:
+            if progress.note or round(progress.tokens_per_second):
                 bar.set_postfix_str(progress.note or f"{progress.tokens_per_second:,.0f} tokens/s")
 
         yield show

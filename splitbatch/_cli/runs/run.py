@@ -23,7 +23,7 @@ from splitbatch._cli.runs.report import figures_of, write_report
 from splitbatch._cli.runs.saved_run import SavedRun
 from splitbatch._cli.selection import Selection
 from splitbatch._cli.source import open_source
-from splitbatch._cli.terminal import count, duration, say
+from splitbatch._cli.terminal import count, duration, rate, say
 from splitbatch._launch import preflight
 from splitbatch._launch.cluster import Cluster, launch
 from splitbatch._launch.supervisor import LaunchError
@@ -203,7 +203,7 @@ def _pace(figures: dict[str, float]) -> str:
         return "no new tokens"
     seconds = figures["job_seconds"]
     return (
-        f"{done / seconds:,.0f} {unit}/s for {duration(seconds)}, "
+        f"{rate(done / seconds, unit)} for {duration(seconds)}, "
         f"after {duration(figures['startup_seconds'])} of start-up"
     )
 
