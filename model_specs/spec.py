@@ -245,10 +245,6 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         return [x.mixer for x in self.layer_specs if not isinstance(x.mixer, AttentionSpec)]
 
     @property
-    def has_state(self) -> bool:
-        return bool(self.recurrences)
-
-    @property
     def sparsity(self) -> float:
         """How many times more tokens than a dense MLP the experts need for the same batch each."""
         mixtures = (x.mlp for x in self.layer_specs if isinstance(x.mlp, ExpertsSpec))

@@ -20,6 +20,18 @@ CORPUS = [
     'user assistant system {"name": "value", "count": 12, "items": [true, false, null]}',
 ]
 
+SIZES = {
+    "vocab_size": 371,
+    "hidden_size": 64,
+    "intermediate_size": 90,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 1024,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 GRANITE = {
     "attention_multiplier": 0.1,
     "embedding_multiplier": 3.0,
@@ -187,20 +199,8 @@ def save_model(folder, family="Llama", seed=0, shard_size="1GB", as_published=Tr
     weights are large enough that attention is sharp and greedy choices are not near ties.
     Without `as_published`, experts are stored fused, as transformers holds them in memory.
     """
-    defaults = {
-        "vocab_size": 371,
-        "hidden_size": 64,
-        "intermediate_size": 90,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 16,
-        "max_position_embeddings": 1024,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
     kind = f"{family}TextConfig" if family.startswith(("Gemma", "Qwen3_5")) else f"{family}Config"
-    config = getattr(transformers, kind)(**copy.deepcopy(defaults | settings))
+    config = getattr(transformers, kind)(**copy.deepcopy(SIZES | settings))
     model = getattr(transformers, f"{family}ForCausalLM")(config)
     randomise(model, seed, gemma4=family.startswith("Gemma4"))
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=as_published)

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from protocol.requests import Chat, Request, Sampling
-from tests.tiny_models import FAMILIES, FULL, SLIDING, randomise, save_tokenizer
+from tests.tiny_models import FAMILIES, FULL, SIZES, SLIDING, randomise, save_tokenizer
 from tokenization.images.files import describe
 
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -27,17 +27,6 @@ TEMPLATE = (
     "{{ 'PLACEHOLDER' if part.type == 'image' else part.text }}{% endfor %}{% endif %}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-TEXT = {
-    "vocab_size": 371,
-    "hidden_size": 64,
-    "intermediate_size": 90,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "max_position_embeddings": 1024,
-    "eos_token_id": 2,
-}
 SIGLIP = {
     "hidden_size": 32,
     "intermediate_size": 40,
@@ -146,7 +135,7 @@ def image_processor(family, settings=None):
 
 def save_vision_model(folder, family, **saving):
     own = copy.deepcopy(VISION_FAMILIES[family])
-    text = {key: value for key, value in (TEXT | own.text).items() if key != "family"}
+    text = {key: value for key, value in (SIZES | own.text).items() if key != "family"}
     config = getattr(transformers, f"{own.name}Config")(text_config=text, **own.whole)
     model = getattr(transformers, f"{own.name}ForConditionalGeneration")(config)
     randomise(model, gemma4=own.name == "Gemma4")
