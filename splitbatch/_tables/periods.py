@@ -39,7 +39,7 @@ def _text(count: int, unit: str, end: str) -> str:
             last = np.datetime64("1969-12-28") + 7 * count + _WEEKDAYS.index(end)  # from a Sunday
             return f"{last - 6}/{last}"
         case "B":
-            return str(np.busday_offset("1970-01-01", count))
+            return str(np.busday_offset(np.datetime64("1970-01-01"), count))
         case "h" | "min":
             return str(np.datetime64(count * 60 if unit == "h" else count, "m")).replace("T", " ")
         case "Y" | "M" | "D" | "s" | "ms" | "us" | "ns":
