@@ -9,8 +9,8 @@ from protocol.requests import Request
 
 Status = Literal["validating", "in_progress", "cancelling", "completed", "cancelled", "failed"]
 # The form that a row's answer is given in: 0 is a completion, and 1 a chat. Bytes are a response,
-# and hold what it repeats of its request, as JSON. It is stored in the column `chat`, apart from
-# the task, so rows that differ only in this share an answer.
+# and hold what it repeats of its request, as JSON. It is stored apart from the payload, so rows
+# that differ only in this share an answer.
 Form = int | bytes
 
 UNKNOWN_FIELDS = "unknown fields were ignored: "  # the start of a warning that lists them
@@ -111,7 +111,7 @@ class Job(msgspec.Struct, kw_only=True):
     epoch: int = 0  # of the newest coordinator that claimed it
     retries: int = 0
     planned: bool = False  # intake is over
-    has_twins: bool = False
+    has_duplicates: bool = msgspec.field(default=False, name="has_twins")  # as format 1 has it
     images: int | None = None  # that it has stored; None if no row has named any
     error: str | None = None  # why the status is "failed"
     totals: Totals = msgspec.field(default_factory=Totals)
@@ -158,7 +158,7 @@ class Job(msgspec.Struct, kw_only=True):
 
 
 class Payload(msgspec.Struct, frozen=True, array_like=True):
-    """What a valid row asks for. It is stored in the column `task`."""
+    """What a valid row asks for."""
 
     requests: list[Request]
     n: int

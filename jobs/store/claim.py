@@ -13,20 +13,20 @@ from jobs.store.damage import spare_record
 from jobs.store.database import Database, checksum
 from jobs.store.epochs import Epochs
 from jobs.store.images import StoredImages
-from jobs.store.results import record, with_twins
+from jobs.store.results import record, with_duplicates
 from jobs.work import MAX_N, Answer, Work
 from protocol.errors import UNDECODABLE, Failure
 
 # A records.Payload. Without a request or a choice, a row would wait for its answer for ever.
 _Requests = Annotated[list[msgspec.Raw], msgspec.Meta(min_length=1)]
 _Choices = Annotated[int, msgspec.Meta(ge=1, le=MAX_N)]
-split_task = msgspec.msgpack.Decoder(tuple[_Requests, _Choices]).decode
+split_payload = msgspec.msgpack.Decoder(tuple[_Requests, _Choices]).decode
 
 # An image's bytes count for less than text's, or too few scans would be in flight to fill a batch.
 _IMAGE_DISCOUNT = 8
 
 _UNRUN = """
-SELECT position, row, prefix, task, task_checksum FROM plan CROSS JOIN rows USING (row)
+SELECT position, row, prefix, payload, payload_checksum FROM plan CROSS JOIN rows USING (row)
 WHERE position > ? AND NOT EXISTS (SELECT 1 FROM results WHERE results.row = plan.row)
 ORDER BY position LIMIT ?
 """
@@ -93,7 +93,7 @@ class Claim:
                 try:
                     if checksum(row, packed) != check:
                         raise ValueError("it fails its checksum")
-                    requests, n = split_task(packed)
+                    requests, n = split_payload(packed)
                     images = self._images.of(requests) if self._images else None
                 except UNDECODABLE as error:
                     message = (
@@ -118,9 +118,8 @@ class Claim:
     def commit(self, answers: Sequence[Answer]) -> Job:
         """Stores a group durably. A row that already has a result keeps it."""
         with self._writing() as job:
-            record(
-                self._db, job.totals, with_twins(self._db, answers) if job.has_twins else answers
-            )
+            rows = with_duplicates(self._db, answers) if job.has_duplicates else answers
+            record(self._db, job.totals, rows)
         return job
 
     def finish(self) -> Job:

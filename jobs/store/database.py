@@ -21,8 +21,7 @@ PAGE_BYTES = 4096
 
 # Results arrive in plan order. With `row` as a unique index, not the primary key, they are appended
 # and only the small index takes scattered writes.
-# A `checksum` covers the columns before it. A row's task has its own, since output never reads it.
-# `chat` holds a records.Form.
+# A `checksum` covers the columns before it. A payload has its own, since output never reads it.
 _SCHEMA = f"""
 PRAGMA page_size = {PAGE_BYTES};
 PRAGMA journal_mode = WAL;
@@ -30,11 +29,11 @@ BEGIN;
 PRAGMA user_version = {FORMAT_VERSION};
 CREATE TABLE job (record TEXT NOT NULL, checksum INTEGER);
 CREATE TABLE rows (
-    row INTEGER PRIMARY KEY, line INTEGER NOT NULL, custom_id TEXT, chat INTEGER NOT NULL,
-    checksum INTEGER, task_checksum INTEGER, task BLOB
+    row INTEGER PRIMARY KEY, line INTEGER NOT NULL, custom_id TEXT, form INTEGER NOT NULL,
+    checksum INTEGER, payload_checksum INTEGER, payload BLOB
 );
 CREATE TABLE plan (position INTEGER PRIMARY KEY, row INTEGER NOT NULL, prefix INTEGER NOT NULL);
-CREATE TABLE twins (
+CREATE TABLE duplicates (
     first INTEGER, row INTEGER, checksum INTEGER, PRIMARY KEY (first, row)
 ) WITHOUT ROWID;
 CREATE TABLE results (

@@ -27,7 +27,7 @@ from protocol.errors import UsageError
 _GROUP_ROWS = 5000
 _GROUP_BYTES = 4 << 20
 # Named, since a migrated table has them in another order.
-_ROWS = "rows (row, line, custom_id, chat, task, checksum, task_checksum)"
+_ROWS = "rows (row, line, custom_id, form, payload, checksum, payload_checksum)"
 
 
 def take_in(folder: Path, config: Config) -> Job:
@@ -190,7 +190,7 @@ class Intake:
         )
         record(db, self._totals, answers)
         db.executemany(
-            "UPDATE rows SET task = NULL, task_checksum = ? WHERE row = ?",
+            "UPDATE rows SET payload = NULL, payload_checksum = ? WHERE row = ?",
             ((checksum(row, None), row) for (row,) in db.execute("SELECT row FROM repeats")),
         )
 
@@ -198,7 +198,7 @@ class Intake:
         job.planned = True
         job.defaults = self._defaults
         job.totals = self._totals
-        job.has_twins = bool(self._db.execute("SELECT 1 FROM twins LIMIT 1").fetchone())
+        job.has_duplicates = bool(self._db.execute("SELECT 1 FROM duplicates LIMIT 1").fetchone())
         job.other_models = sorted(self._parser.other_models)
         job.ignored_fields = sorted(self._parser.ignored_fields)
         job.unknown_fields = sorted(self._parser.unknown_fields)

@@ -338,7 +338,7 @@ def _share(source: Path, target: Path) -> None:
 def _clear_failures(db: sqlite3.Connection, job: Job) -> None:
     db.execute(
         "DELETE FROM results WHERE error IS NOT NULL "
-        "AND (SELECT task IS NOT NULL FROM rows WHERE rows.row = results.row)"
+        "AND (SELECT payload IS NOT NULL FROM rows WHERE rows.row = results.row)"
     )
     job.totals.errors = dict(
         db.execute("SELECT error, count(*) FROM results WHERE error IS NOT NULL GROUP BY error")

@@ -1,4 +1,7 @@
-"""From format 1 to format 2, which adds checksums. It is one transaction, so a kill undoes it."""
+"""From format 1 to format 2, which adds checksums and renames a table and two columns.
+
+It is one transaction, so a kill undoes it.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,10 +13,11 @@ from jobs.store.damage import spare_record
 from jobs.store.database import Database, checksum
 from jobs.store.files import sha256_of
 
-# A twin that damage has tied to another request gets no checksum, and so is noticed.
-_SOUND_TWINS = """
-SELECT first, row FROM twins WHERE
-(SELECT task FROM rows WHERE rows.row = first) = (SELECT task FROM rows WHERE rows.row = twins.row)
+# A duplicate that damage has tied to another request gets no checksum, and so is noticed.
+_SOUND_DUPLICATES = """
+SELECT first, row FROM duplicates WHERE
+(SELECT payload FROM rows WHERE rows.row = first)
+= (SELECT payload FROM rows WHERE rows.row = duplicates.row)
 """
 
 
@@ -25,6 +29,7 @@ def migrate(folder: Path) -> None:
         with db:
             if database.format_version(db) == 1:  # else another process was first
                 job = complete_record(db)
+                _rename(db)
                 _add_checksums(db)
                 db.execute("UPDATE job SET record = ?, checksum = ?", database.encode_job(job))
                 db.execute("PRAGMA user_version = 2")
@@ -39,14 +44,20 @@ def complete_record(db: Database) -> Job:
     return job
 
 
+def _rename(db: Database) -> None:
+    db.execute("ALTER TABLE twins RENAME TO duplicates")
+    db.execute("ALTER TABLE rows RENAME COLUMN task TO payload")
+    db.execute("ALTER TABLE rows RENAME COLUMN chat TO form")
+
+
 def _add_checksums(db: Database) -> None:
-    for table in ("job", "rows", "twins", "results"):
+    for table in ("job", "rows", "duplicates", "results"):
         db.execute(f"ALTER TABLE {table} ADD COLUMN checksum INTEGER")
-    db.execute("ALTER TABLE rows ADD COLUMN task_checksum INTEGER")
-    db.executemany("UPDATE rows SET checksum = ?, task_checksum = ? WHERE row = ?", _of_rows(db))
+    db.execute("ALTER TABLE rows ADD COLUMN payload_checksum INTEGER")
+    db.executemany("UPDATE rows SET checksum = ?, payload_checksum = ? WHERE row = ?", _of_rows(db))
     db.executemany(
-        "UPDATE twins SET checksum = ? WHERE first = ? AND row = ?",
-        ((checksum(*twin), *twin) for twin in db.execute(_SOUND_TWINS)),
+        "UPDATE duplicates SET checksum = ? WHERE first = ? AND row = ?",
+        ((checksum(*pair), *pair) for pair in db.execute(_SOUND_DUPLICATES)),
     )
     results = db.execute("SELECT rowid, row, error, answer FROM results")
     db.executemany(
@@ -56,5 +67,5 @@ def _add_checksums(db: Database) -> None:
 
 
 def _of_rows(db: Database) -> Iterator[tuple[int, int, int]]:
-    for row, *label, task in db.execute("SELECT row, line, custom_id, chat, task FROM rows"):
-        yield checksum(row, *label), checksum(row, task), row
+    for row, *label, payload in db.execute("SELECT row, line, custom_id, form, payload FROM rows"):
+        yield checksum(row, *label), checksum(row, payload), row

@@ -28,7 +28,7 @@ _PIECE = 128  # bytes; about four to a token
 _LINK = 4  # bytes of key for each piece
 _GROUP_DEPTH = 2  # pieces: a shorter prefix is not worth steering rows for
 _OPEN_ENDED_TOKENS = 4096  # a guess at a row with no `max_tokens`
-_MAX_TWINS = 256  # bounds the results that one answer turns into
+_MAX_DUPLICATES = 256  # bounds the results that one answer turns into
 _PLACED_AT_ONCE = 1000
 _IMAGE_DIGESTS = 32  # 2 KB, as much as 512 tokens of text
 
@@ -96,7 +96,7 @@ def _with_images_as_text(chat: Chat) -> Iterator[dict[str, str]]:
 
 
 class Planner:
-    """Takes every valid row, then writes the `plan` and `twins` tables.
+    """Takes every valid row, then writes the `plan` and `duplicates` tables.
 
     `leaves` has each row under its deepest node. A row with no key goes straight there, unsorted.
     """
@@ -141,8 +141,8 @@ class Planner:
     def write(self) -> None:
         db = self._db
         db.execute("DELETE FROM greedy WHERE row IN (SELECT row FROM results)")
-        self._find_twins()
-        for table in ("results", "twins"):
+        self._find_duplicates()
+        for table in ("results", "duplicates"):
             if db.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchone():
                 db.execute(f"DELETE FROM keyed WHERE row IN (SELECT row FROM {table})")
                 db.execute(f"DELETE FROM leaves WHERE row IN (SELECT row FROM {table})")
@@ -154,13 +154,13 @@ class Planner:
             "FROM route CROSS JOIN leaves USING (node, length) ORDER BY route.rowid, row"
         )
 
-    def _find_twins(self) -> None:
+    def _find_duplicates(self) -> None:
         """A greedy row that repeats an earlier one does not run: it gets that row's answer."""
         repeated = self._db.execute(
-            "SELECT task, row FROM greedy CROSS JOIN rows USING (row) WHERE hash IN "
+            "SELECT payload, row FROM greedy CROSS JOIN rows USING (row) WHERE hash IN "
             "(SELECT hash FROM greedy GROUP BY 1 HAVING count(*) > 1) ORDER BY hash, row"
         )
-        self._db.executemany("INSERT INTO twins VALUES (?, ?, ?)", _pair(repeated))
+        self._db.executemany("INSERT INTO duplicates VALUES (?, ?, ?)", _pair(repeated))
 
     def _build_trie(self) -> None:
         db = self._db
@@ -176,17 +176,17 @@ class Planner:
 
 
 def write_input_order(db: sqlite3.Connection) -> None:
-    db.execute("INSERT INTO plan SELECT row, row, 0 FROM rows WHERE task IS NOT NULL")
+    db.execute("INSERT INTO plan SELECT row, row, 0 FROM rows WHERE payload IS NOT NULL")
 
 
 def _pair(rows: Iterable[tuple[bytes, int]]) -> Iterator[tuple[int, int, int]]:
-    current, first, twins = b"", 0, 0
+    current, first, duplicates = b"", 0, 0
     for payload, row in rows:
-        if payload == current and twins < _MAX_TWINS:
-            twins += 1
+        if payload == current and duplicates < _MAX_DUPLICATES:
+            duplicates += 1
             yield first, row, database.checksum(first, row)
         else:
-            current, first, twins = payload, row, 0
+            current, first, duplicates = payload, row, 0
 
 
 def _place(

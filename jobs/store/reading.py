@@ -13,15 +13,15 @@ from jobs.work import Answer
 from protocol.errors import UNDECODABLE
 
 Kind = Literal["all", "output", "errors"]
-Label = tuple[int, int, str | None, Form]  # row, line, custom_id, chat
+Label = tuple[int, int, str | None, Form]  # row, line, custom_id, form
 
 _FILTERS = {"all": "", "output": "AND error IS NULL", "errors": "AND error IS NOT NULL"}
 _RESULTS = """
-SELECT row, line, custom_id, chat, rows.checksum, error, answer, results.checksum
+SELECT row, line, custom_id, form, rows.checksum, error, answer, results.checksum
 FROM results CROSS JOIN rows USING (row) WHERE row > ? {} ORDER BY row
 """
 _ROW = """
-SELECT row, line, chat, rows.checksum, task, task_checksum, error, answer, results.checksum
+SELECT row, line, form, rows.checksum, payload, payload_checksum, error, answer, results.checksum
 FROM rows LEFT JOIN results USING (row) WHERE custom_id = ? ORDER BY row LIMIT 1
 """
 
@@ -39,17 +39,17 @@ class ResultReader:
         self._last = self._count = 0
 
     def read(self) -> Generator[tuple[int, str | None, Form, Answer], None, None]:
-        """Yields (line, custom_id, chat, answer), from where the last call was closed."""
+        """Yields (line, custom_id, form, answer), from where the last call was closed."""
         job, last, count = self._job, self._last, self._count
         cursor = self._db.execute(_RESULTS.format(_FILTERS[self._kind]), (last,))
         try:
-            for row, line, custom_id, chat, row_check, error, packed, check in cursor:
-                if checksum(row, line, custom_id, chat) != row_check or row <= last:
+            for row, line, custom_id, form, row_check, error, packed, check in cursor:
+                if checksum(row, line, custom_id, form) != row_check or row <= last:
                     raise Damaged(job.id, f"the row after row {last} fails its checksum")
                 answer = read_answer(job.id, row, error, packed, check)
                 last = row
                 count += 1
-                yield line, custom_id, chat, answer
+                yield line, custom_id, form, answer
         finally:
             cursor.close()
             self._last, self._count = last, count
@@ -89,13 +89,13 @@ def find_row(db: Database, job: Job, custom_id: str) -> tuple[Label, Payload | N
         found = cursor.fetchone()
     if found is None:
         raise NotFound(f"job {job.id} has no row with the custom_id {custom_id!r}")
-    row, line, chat, row_check, task, task_check, error, packed, check = found
-    label = row, line, custom_id, chat
+    row, line, form, row_check, stored, payload_check, error, packed, check = found
+    label = row, line, custom_id, form
     damage = Damaged(job.id, f"row {row} is not as it was stored")
-    if (checksum(*label), checksum(row, task)) != (row_check, task_check):
+    if (checksum(*label), checksum(row, stored)) != (row_check, payload_check):
         raise damage
     try:
-        payload = msgspec.msgpack.decode(task, type=Payload) if task else None
+        payload = msgspec.msgpack.decode(stored, type=Payload) if stored else None
     except UNDECODABLE:
         raise damage from None
     answer = None if packed is None else read_answer(job.id, row, error, packed, check)

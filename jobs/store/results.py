@@ -16,7 +16,7 @@ from protocol.errors import Failure
 _MAX_MESSAGE = 300
 _RECORDED_AT_ONCE = 100
 _RECORD_OVERHEAD = 100  # bytes of a result beside its answer
-_TWINS = "SELECT row, checksum FROM twins WHERE first = ?"
+_DUPLICATES = "SELECT row, checksum FROM duplicates WHERE first = ?"
 
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -44,11 +44,11 @@ def record(db: sqlite3.Connection, totals: Totals, answers: Iterable[Answer]) ->
         _count(totals, part)
 
 
-def with_twins(db: Database, answers: Iterable[Answer]) -> Iterator[Answer]:
+def with_duplicates(db: Database, answers: Iterable[Answer]) -> Iterator[Answer]:
     """Each answer, and a copy for every row that the plan left out as a repeat of its row."""
     for answer in answers:
         yield answer
-        for row, check in db.execute(_TWINS, (answer.row,)):
+        for row, check in db.execute(_DUPLICATES, (answer.row,)):
             if checksum(answer.row, row) != check:
                 raise Damaged(db.folder.name, "its list of repeated rows fails its checksum")
             yield replace(answer, row=row, cached_tokens=answer.prompt_tokens, kv_bytes=0)

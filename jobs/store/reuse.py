@@ -26,7 +26,7 @@ from jobs.store import database
 from jobs.store.database import Database, checksum
 from jobs.store.reading import read_answer
 from jobs.store.request_key import request_key
-from jobs.store.results import record, with_twins
+from jobs.store.results import record, with_duplicates
 from jobs.validation.costs import MAX_CHOICES
 from jobs.validation.rows import first_seed
 from jobs.work import Answer, Origin
@@ -47,11 +47,11 @@ CREATE TEMP TABLE held (origin);
 CREATE TEMP TABLE pairs (row, source, cap_fell);
 """
 _UNRUN = """
-SELECT row, custom_id, task, task_checksum FROM rows
-WHERE task IS NOT NULL AND NOT EXISTS (SELECT 1 FROM results WHERE results.row = rows.row)
+SELECT row, custom_id, payload, payload_checksum FROM rows
+WHERE payload IS NOT NULL AND NOT EXISTS (SELECT 1 FROM results WHERE results.row = rows.row)
 """
 _ANSWERED = """
-SELECT row, custom_id, task, task_checksum, answer, results.checksum
+SELECT row, custom_id, payload, payload_checksum, answer, results.checksum
 FROM rows CROSS JOIN results USING (row) WHERE error IS NULL
 """
 _ANSWERS = "SELECT row, answer, checksum FROM results WHERE error IS NULL"
@@ -110,12 +110,13 @@ class _Rows:
     def offered(self) -> Iterator[Iterable[object]]:
         count = 0
         with database.job_errors(self._db.folder):
-            for row, custom_id, task, task_check, packed, check in self._db.execute(_ANSWERED):
+            answered = self._db.execute(_ANSWERED)
+            for row, custom_id, payload, payload_check, packed, check in answered:
                 count += 1
-                if task is None:  # a repair has kept the answer to a request that is now refused
+                if payload is None:  # a repair has kept the answer to a request that is now refused
                     continue
                 answer = read_answer(self._job.id, row, None, packed, check)
-                described, sampling = self._describe(row, custom_id, task, task_check)
+                described, sampling = self._describe(row, custom_id, payload, payload_check)
                 longest = _longest(answer, sampling)
                 yield *described, longest, answer.prompt_tokens, self._origin(answer).seed
         if count != self._job.totals.completed:
@@ -134,13 +135,13 @@ class _Rows:
                 yield replace(answer, row=row, capped=capped, origin=self._origin(answer))
 
     def _describe(
-        self, row: int, custom_id: str, task: bytes, check: int
+        self, row: int, custom_id: str, stored: bytes, check: int
     ) -> tuple[tuple[object, ...], Sampling]:
         """The columns that `wanted` and `offered` have in common, and the row's settings."""
         try:
-            if checksum(row, task) != check:
+            if checksum(row, stored) != check:
                 raise ValueError
-            payload = _decode_payload(task)
+            payload = _decode_payload(stored)
             sampling = payload.requests[0].sampling
         except (*UNDECODABLE, IndexError):
             raise Damaged(self._job.id, f"row {row} is not as it was stored") from None
@@ -213,4 +214,4 @@ def _commit(db: Database, answers: Iterator[Answer]) -> None:
     for first in answers:
         with database.editing(db) as job:
             group = chain([first], islice(answers, _COMMITTED_AT_ONCE - 1))
-            record(db, job.totals, with_twins(db, group) if job.has_twins else group)
+            record(db, job.totals, with_duplicates(db, group) if job.has_duplicates else group)

@@ -250,7 +250,7 @@ DAMAGED = {
 def test_a_damaged_stored_request_fails_alone(rig, task):
     job = rig.submit(5)
     with closing(sqlite3.connect(rig.store.home / "jobs" / job / "job.db")) as db, db:
-        db.execute("UPDATE rows SET task = ? WHERE row IN (2, 5)", (task,))
+        db.execute("UPDATE rows SET payload = ? WHERE row IN (2, 5)", (task,))
     rig.coordinator()
     workers = rig.worker("p", "prefill"), rig.worker("d", "decode")
     totals = rig.wait_for_end(job).totals

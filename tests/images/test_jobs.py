@@ -127,7 +127,7 @@ def test_a_repair_of_the_rows_keeps_the_images_that_were_read(store, root):
     job = submit(store, [image_row(["b.png"])], media_root=str(root))
     (root / "b.png").write_bytes(C)
     with closing(sqlite3.connect(images_db(store, job).with_name("job.db"))) as db, db:
-        db.execute("UPDATE rows SET task = x'00'")
+        db.execute("UPDATE rows SET payload = x'00'")
     job = store.repair(job.id, Config())
     assert [files_of(work) for work in taken(store, job)] == [[B]] and not results(store, job)
 

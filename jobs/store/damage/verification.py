@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jobs.records import Damaged, Job
 from jobs.store import database
-from jobs.store.claim import split_task
+from jobs.store.claim import split_payload
 from jobs.store.database import Database, checksum
 from jobs.store.images import verify_images
 from jobs.store.migration import migrate
@@ -13,9 +13,9 @@ from protocol.errors import UNDECODABLE
 
 # A failed row needs its place too, for a retry.
 _UNPLANNED = """
-SELECT row FROM rows WHERE task IS NOT NULL
+SELECT row FROM rows WHERE payload IS NOT NULL
 AND NOT EXISTS (SELECT 1 FROM results WHERE results.row = rows.row AND error IS NULL)
-AND row NOT IN (SELECT row FROM plan) AND row NOT IN (SELECT row FROM twins)
+AND row NOT IN (SELECT row FROM plan) AND row NOT IN (SELECT row FROM duplicates)
 """
 
 
@@ -39,21 +39,23 @@ def verify(folder: Path) -> None:
 
 
 def _verify_rows(db: Database, job: Job) -> None:
-    rows = db.execute("SELECT row, line, custom_id, chat, checksum, task, task_checksum FROM rows")
+    rows = db.execute(
+        "SELECT row, line, custom_id, form, checksum, payload, payload_checksum FROM rows"
+    )
     count = 0
-    for row, line, custom_id, chat, check, task, task_check in rows:
+    for row, line, custom_id, form, check, payload, payload_check in rows:
         count += 1
-        sums = checksum(row, line, custom_id, chat), checksum(row, task)
-        if row != count or sums != (check, task_check) or not _decodes(task):
+        sums = checksum(row, line, custom_id, form), checksum(row, payload)
+        if row != count or sums != (check, payload_check) or not _decodes(payload):
             raise Damaged(job.id, f"row {count} is not as it was stored")
     if count != job.totals.rows:
         raise Damaged(job.id, f"it has {count:,} rows instead of {job.totals.rows:,}")
 
 
-def _decodes(task: bytes | None) -> bool:
+def _decodes(payload: bytes | None) -> bool:
     """Format 1 may have been damaged before it got its checksums."""
     try:
-        return task is None or bool(split_task(task))
+        return payload is None or bool(split_payload(payload))
     except UNDECODABLE:
         return False
 
@@ -67,7 +69,7 @@ def _verify_results(db: Database, job: Job) -> None:
 
 
 def _verify_plan(db: Database, job: Job) -> None:
-    for first, row, check in db.execute("SELECT first, row, checksum FROM twins"):
+    for first, row, check in db.execute("SELECT first, row, checksum FROM duplicates"):
         if checksum(first, row) != check:
             raise Damaged(job.id, "its list of repeated rows fails its checksum")
     if missing := db.execute(_UNPLANNED).fetchone():

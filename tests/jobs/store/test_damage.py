@@ -77,7 +77,7 @@ def assert_repaired(store, job, expected, computed):
         ("DELETE FROM results WHERE row BETWEEN 20 AND 22", 3),
         ("UPDATE rows SET custom_id = 's3' WHERE row = 4", 0),
         ("UPDATE rows SET custom_id = CAST(x'ff' AS TEXT) WHERE row = 4", 0),
-        ("UPDATE rows SET chat = 0 WHERE row = 4", 0),
+        ("UPDATE rows SET form = 0 WHERE row = 4", 0),
         ("UPDATE rows SET line = 11 WHERE row = 10", 0),
         ("DELETE FROM rows WHERE row > 50", 0),
         ("ALTER TABLE results RENAME COLUMN answer TO answes", 0),
@@ -128,8 +128,8 @@ def test_a_database_that_is_missing_or_cut_off_is_rebuilt(store, job, share):
         "UPDATE plan SET row = 41 WHERE row = 40",
         "UPDATE plan SET position = -1 WHERE row = 40",
         "DROP TABLE plan",
-        "DELETE FROM twins",
-        "UPDATE twins SET first = 40 WHERE row = 60",
+        "DELETE FROM duplicates",
+        "UPDATE duplicates SET first = 40 WHERE row = 60",
     ],
 )
 def test_a_damaged_plan_ends_with_the_cause_and_is_rebuilt(store, job, statement):
@@ -144,8 +144,8 @@ def test_a_damaged_plan_ends_with_the_cause_and_is_rebuilt(store, job, statement
 
 
 def test_a_changed_request_that_still_decodes_is_never_run(store, job):
-    changed = "CAST(replace(task, 'question 3', 'question 2') AS BLOB)"
-    execute(store, job, f"UPDATE rows SET task = {changed} WHERE row = 4")
+    changed = "CAST(replace(payload, 'question 3', 'question 2') AS BLOB)"
+    execute(store, job, f"UPDATE rows SET payload = {changed} WHERE row = 4")
     with closing(claim(store, job)) as held:
         assert 4 not in [work.row for work in held.take(COUNT)]
         assert [each.row for each in held.damaged] == [4]
@@ -168,7 +168,7 @@ def test_a_repair_starts_over_after_a_kill(store, job, step):
     expected = said(store, job)
     execute(store, job, "DELETE FROM results WHERE row = 4")
     code = f"""
-from jobs.store import repair
+from jobs.store.damage import repair
 repair.{step} = lambda *_: os.kill(os.getpid(), 9)
 store.retry(job.id)
 """

@@ -56,7 +56,7 @@ def test_a_later_format_is_refused_and_left_alone(store, job):
     assert version(store, job) == 3
 
 
-@pytest.mark.parametrize("statement", ["ALTER TABLE twins", "UPDATE results", "COMMIT"])
+@pytest.mark.parametrize("statement", ["ALTER TABLE duplicates", "UPDATE results", "COMMIT"])
 def test_a_kill_during_the_migration_leaves_format_1(store, job, statement):
     code = f"""
 from jobs.store import migration
@@ -84,7 +84,7 @@ def test_an_input_that_changes_after_the_migration_is_not_read_as_rows(store, jo
     (path := store.home / "jobs" / job.id / "input").write_bytes(rows)
     results(store, job)
     path.write_bytes(rows.replace(b"done", b"dome"))
-    execute(store, job, "DROP TABLE twins")
+    execute(store, job, "DROP TABLE duplicates")
     with pytest.raises(StoreError, match="the stored input"):
         store.retry(job.id)
 

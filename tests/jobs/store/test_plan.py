@@ -134,7 +134,7 @@ for count in (250_000, 750_000):
     line = b'{"prompt": "%04d' + b"x" * 300 + b'%d", "temperature": 0}\n'
     lines = (line % (row % 5000, row % (count * 9 // 10)) for row in range(count))
     job = store.intake(store.create(SPEC, lines).id, Config())
-    assert job.has_twins and (job.totals.rows, job.totals.done) == (count, 0)
+    assert job.has_duplicates and (job.totals.rows, job.totals.done) == (count, 0)
     store.delete(job.id)
     print(re.search(r"VmHWM:\s+(\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 """

@@ -195,7 +195,7 @@ def test_explain_shows_the_seed_that_a_reused_answer_had(store):
 @pytest.mark.parametrize(
     "statement",
     [
-        "UPDATE rows SET task = CAST(replace(task, 'q1', 'q2') AS BLOB)",
+        "UPDATE rows SET payload = CAST(replace(payload, 'q1', 'q2') AS BLOB)",
         "UPDATE results SET answer = CAST(replace(answer, 'batch', 'botch') AS BLOB)",
         "DELETE FROM results",
         "DROP TABLE results",

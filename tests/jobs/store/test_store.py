@@ -329,7 +329,7 @@ def test_reading_a_status_imports_nothing_heavy(store):
 def test_a_damaged_row_does_not_pass_for_the_end_of_the_plan(store):
     job = submit(store, ROWS)
     with closing(sqlite3.connect(store.home / "jobs" / job.id / "job.db")) as db, db:
-        db.execute("UPDATE rows SET task = x'c1' WHERE row < 3")
+        db.execute("UPDATE rows SET payload = x'c1' WHERE row < 3")
     held = claim(store, job)
     assert (held.take(1), held.take(1), held.exhausted) == ([], [], False)
     assert [each.row for each in held.damaged] == [1, 2]
