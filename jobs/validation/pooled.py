@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from jobs.validation.costs import MAX_CHOICES
 from jobs.validation.fields import Json, Natural, TokenId, invalid, quoted, unsupported
+from jobs.validation.sampling import check_truncation
 from protocol.errors import RowError
 from protocol.requests import Chat, Pooling, Prompt, Sampling, Text, Tokens
 
@@ -35,8 +36,7 @@ class PooledBody(msgspec.Struct, kw_only=True):
 
     def sampling(self) -> Sampling:
         """Greedy, so that a row which repeats another is computed once."""
-        if self.truncate_prompt_tokens == 0:
-            raise invalid("truncate_prompt_tokens", "must be at least 1, or -1 to fit the context")
+        check_truncation(self.truncate_prompt_tokens)
         return Sampling(
             max_tokens=0,
             temperature=0.0,

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from jobs.input.reader import RawRow
 from jobs.records import Form, Payload
-from jobs.validation import constraints, dialects, pooled
+from jobs.validation import dialects, pooled
 from jobs.validation.costs import MAX_CHOICES, check_costs, shares
 from jobs.validation.fields import (
     IGNORED,
@@ -28,19 +28,18 @@ from jobs.validation.fields import (
 from jobs.validation.images import ReadImage, unread
 from jobs.validation.prompts import chat_ending, chat_prompt, completion_prompts, plain_prompt
 from jobs.validation.responses import request as responses
+from jobs.validation.sampling import GREEDY_BELOW, sampling_of, shared_by
 from protocol.errors import Failure, RowError
-from protocol.requests import Chat, Prompt, Request, Sampling, Text, images_of
+from protocol.requests import Chat, Prompt, Request, Text, images_of
 
 MAX_ID_LENGTH = 4096
 _MAX_NAMES = 20  # in one warning
 _MAX_REMEMBERED, _MAX_REMEMBERED_BYTES = 256, 8192  # sets of settings, and the size of one
-_GREEDY_BELOW = 1e-5  # dividing logits by less would overflow
 
 # A row that failed before it could become a request has this field, with one of these codes.
 _FAILED = "splitbatch_failure"
 _EARLY_CODES = ("invalid_json", "invalid_value", "limit_exceeded", "template_error")
 
-_DEFAULT = Sampling()
 _ENVELOPE = frozenset({"custom_id", "method", "url", "body"})
 _KNOWN = {kind: _ENVELOPE | set(kind.__struct_fields__) for kind in (ChatBody, CompletionBody)}
 _KNOWN_POOLED = {kind: _ENVELOPE | set(kind.__struct_fields__) for kind in pooled.BODIES.values()}
@@ -140,8 +139,7 @@ class RowParser:
                 else:
                     _note(self.unknown_fields, [pooled.with_near_miss(name, kind)])
         body = convert(fields, kind)
-        if body.model != self._model and body.model and body.model not in self.other_models:
-            _note(self.other_models, [body.model])
+        self._note_model(body.model)
         sampling = body.sampling()
         return Payload([Request(each, sampling, self._submitted_at) for each in body.prompts()], 1)
 
@@ -171,8 +169,7 @@ class RowParser:
         else:
             assert isinstance(body, CompletionBody)
             body, prompt = replace(body, prompt=""), Text("", body.add_special_tokens)
-        share = _or_default(1 / body.n, _DEFAULT.share)
-        self._checked[settings] = body, Request(prompt, replace(request.sampling, share=share))
+        self._checked[settings] = body, Request(prompt, shared_by(request.sampling, body.n))
 
     def _check(
         self, number: int, fields: Json, kind: type[ChatBody | CompletionBody]
@@ -180,15 +177,14 @@ class RowParser:
         if not _KNOWN[kind].issuperset(fields):
             self._sort_out(fields, kind)
         body: ChatBody | CompletionBody = convert(fields, kind)
-        if body.model != self._model and body.model and body.model not in self.other_models:
-            _note(self.other_models, [body.model])
+        self._note_model(body.model)
         prompts: list[Prompt] = (
             [chat_prompt(body, self._read_image)]
             if isinstance(body, ChatBody)
             else completion_prompts(body, self._read_image)
         )
         check_costs(body, len(prompts))
-        sampling = _sampling(body, self._seed_for(body, number, 0), fields)
+        sampling = sampling_of(body, self._seed_for(body, number, 0), fields)
         if body.n == len(prompts) == 1:
             return body, [Request(prompts[0], sampling, self._submitted_at)]
         requests = []
@@ -213,6 +209,10 @@ class RowParser:
                 where = " on this route" if any(name in k for k in _KNOWN.values()) else ""
                 raise unsupported(name, f"{name}={quoted(value)}{where}")
 
+    def _note_model(self, name: str) -> None:
+        if name and name != self._model and name not in self.other_models:
+            _note(self.other_models, [name])
+
     def _note_unknown(self, name: str) -> None:
         if len(self.unknown_fields) < _MAX_NAMES:
             meant = near_miss(name) if len(name) <= 32 else None
@@ -221,7 +221,7 @@ class RowParser:
     def _seed_for(self, body: Body, number: int, prompt: int) -> int:
         if body.seed is not None:
             return (body.seed + 2**63) % 2**64 - 2**63
-        if body.temperature < _GREEDY_BELOW:
+        if body.temperature < GREEDY_BELOW:
             return 0  # unused, and so identical greedy rows stay identical
         return self._first_seed + number * MAX_CHOICES + prompt
 
@@ -303,53 +303,6 @@ def _is_chat(row: Json, fields: Json) -> bool:
             return bool(match[1])
     routes = ", ".join([*_ROUTES, responses.URL, *pooled.BODIES])
     raise RowError("invalid_url", f"url must be one of {routes}, not {quoted(url)}", "url")
-
-
-def _sampling(body: ChatBody | CompletionBody, seed: int, fields: Json) -> Sampling:
-    cap = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    if cap is not None:
-        cap = min(cap, 2**31 - 1)
-        if body.min_tokens > cap:
-            raise invalid("min_tokens", f"is {body.min_tokens}, above max_tokens of {cap}")
-    if isinstance(body, CompletionBody):
-        logprobs, echo = body.logprobs, body.echo
-    elif body.top_logprobs and not body.logprobs:
-        raise invalid("top_logprobs", "needs logprobs to be true")
-    else:
-        logprobs, echo = body.top_logprobs if body.logprobs else None, False
-    if body.truncate_prompt_tokens == 0:
-        raise invalid("truncate_prompt_tokens", "must be at least 1, or -1 to fit the context")
-    stop = (body.stop,) if isinstance(body.stop, str) else body.stop
-    temperature = 0.0 if body.temperature < _GREEDY_BELOW else body.temperature
-    return Sampling(
-        seed=seed,
-        max_tokens=cap,
-        min_tokens=body.min_tokens,
-        temperature=_or_default(temperature, _DEFAULT.temperature),
-        # A top_p of 0 keeps only the likeliest token.
-        top_p=_or_default(body.top_p or 1.0, _DEFAULT.top_p),
-        top_k=max(body.top_k, 0) if body.top_p else 1,
-        min_p=_or_default(body.min_p, _DEFAULT.min_p),
-        presence_penalty=_or_default(body.presence_penalty, _DEFAULT.presence_penalty),
-        frequency_penalty=_or_default(body.frequency_penalty, _DEFAULT.frequency_penalty),
-        repetition_penalty=_or_default(body.repetition_penalty, _DEFAULT.repetition_penalty),
-        logit_bias=body.logit_bias or None,
-        stop=tuple(filter(None, stop)) if stop else (),
-        stop_token_ids=body.stop_token_ids,
-        ignore_eos=body.ignore_eos,
-        logprobs=logprobs,
-        echo=echo,
-        constraint=None if constraints.FIELDS.isdisjoint(fields) else constraints.constraint(body),
-        skip_special_tokens=body.skip_special_tokens,
-        include_stop_str_in_output=body.include_stop_str_in_output,
-        truncate_prompt_tokens=body.truncate_prompt_tokens,
-        return_token_ids=body.return_token_ids,
-    )
-
-
-def _or_default(value: float, default: float) -> float:
-    """A field is left out of the encoding only if it holds the default itself, not its equal."""
-    return default if value == default else value
 
 
 def _pack(payload: Payload) -> bytes:
