@@ -1,6 +1,6 @@
 """The coordinator's decisions: events in, commands out, with no I/O and no clock of its own.
 
-Commands pile up in each `Group.outbox`, and finished rows in each `Job.answers`.
+Commands pile up in each `Group.outbox`, and finished rows in each `OpenJob.answers`.
 """
 
 import logging
@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterable
 from coordinator.calls import Calls
 from coordinator.cluster import Cluster
 from coordinator.group import Group
-from coordinator.job import Job
+from coordinator.job import OpenJob
 from coordinator.ledger import Ledger
 from coordinator.quarantine import DEATHS_ALONE_TO_FAIL, DEATHS_TO_SUSPECT, Quarantine
 from coordinator.rests import Rests
 from coordinator.roles import Roles
 from coordinator.router import Router
-from coordinator.tasks import DECODING, HELD, PREFILLING, PULLING, QUEUED, Row, Task
+from coordinator.tasks import DECODING, HELD, PREFILLING, PULLING, QUEUED, OpenRow, Task
 from protocol import messages as m
 from protocol.config import Config
 from protocol.errors import Failure
@@ -32,7 +32,7 @@ FAILED_PULLS_TO_FAIL = 10
 class Core:
     def __init__(self, config: Config, model: str, epoch: int) -> None:
         self.cluster = Cluster(config, model)
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, OpenJob] = {}
         self.calls = Calls()
         self.roles = Roles()
         self._ledger = Ledger(epoch)
@@ -43,11 +43,11 @@ class Core:
 
     # Jobs
 
-    def open_job(self, name: str, urgent: bool = False) -> Job:
-        job = self.jobs[name] = Job(name, urgent)
+    def open_job(self, name: str, urgent: bool = False) -> OpenJob:
+        job = self.jobs[name] = OpenJob(name, urgent)
         return job
 
-    def close_job(self, job: Job) -> None:
+    def close_job(self, job: OpenJob) -> None:
         """Forgets the job, and aborts whatever it still has running."""
         del self.jobs[job.name]
         job.cancelled = True
@@ -55,7 +55,7 @@ class Core:
             for task in [task for task in self._ledger.tasks.values() if task.row.job is job]:
                 self._ledger.end(task)
 
-    def room(self, job: Job) -> tuple[int, int]:
+    def room(self, job: OpenJob) -> tuple[int, int]:
         """How many more rows and bytes the job may add. One row may overshoot the bytes."""
         jobs = len(self.jobs)
         share = max(len(self.cluster.groups) / IN_FLIGHT_GROUPS, 1) / jobs
@@ -108,7 +108,7 @@ class Core:
         self._quarantine.add(suspects)
 
     def _blame(self, group: Group, tasks: list[Task]) -> None:
-        running: dict[Row, None] = {
+        running: dict[OpenRow, None] = {
             task.row: None
             for task in tasks
             if task.stage in (PREFILLING, PULLING) or task.decoder is group

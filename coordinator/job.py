@@ -3,13 +3,13 @@
 from collections import deque
 
 from coordinator.group import Group
-from coordinator.tasks import DECODING, HELD, PREFILLING, PULLING, QUEUED, STAGES, Row, Task
+from coordinator.tasks import DECODING, HELD, PREFILLING, PULLING, QUEUED, STAGES, OpenRow, Task
 from jobs.work import Answer, Work
 
 Run = deque[Task]  # neighbours in the plan that have the same `Work.prefix`
 
 
-class Job:
+class OpenJob:
     """A run with a shared prefix belongs to the first group that takes from it."""
 
     def __init__(self, name: str, urgent: bool) -> None:
@@ -41,7 +41,7 @@ class Job:
 
     def add(self, work: Work) -> None:
         prompts, choices = len(work.requests), range(work.n)
-        row = Row(self, work, [], prompts * work.n)
+        row = OpenRow(self, work, [], prompts * work.n)
         self.rows += 1
         self.bytes += work.size
         self.queued_bytes += work.size

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from coordinator.group import Group
-from coordinator.tasks import DECODING, HELD, OVER, PREFILLING, PULLING, QUEUED, Row, Task
+from coordinator.tasks import DECODING, HELD, OVER, PREFILLING, PULLING, QUEUED, OpenRow, Task
 from jobs.work import Answer
 from protocol.errors import Failure
 from protocol.messages import Abort, Decode, Finished, Handoff, Prefill, Release
@@ -153,7 +153,7 @@ class Ledger:
                     group.outbox.append(Abort(task.attempt))
         task.source = task.decoder = task.handoff = None
 
-    def fail(self, row: Row, failure: Failure) -> None:
+    def fail(self, row: OpenRow, failure: Failure) -> None:
         """Its tasks that are still queued are dropped when their turn comes."""
         if row.missing:
             row.missing = 0
@@ -162,7 +162,7 @@ class Ledger:
                     self.end(task)
             self._answer(row, Answer(row.work.row, failure=failure, attempts=row.tries))
 
-    def _answer(self, row: Row, answer: Answer) -> None:
+    def _answer(self, row: OpenRow, answer: Answer) -> None:
         job = row.job
         job.rows -= 1
         job.bytes -= row.work.size

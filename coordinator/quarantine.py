@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Collection, Sequence
 
 from coordinator.group import Group
-from coordinator.job import Job
+from coordinator.job import OpenJob
 from coordinator.rests import Rests
-from coordinator.tasks import HELD, Row, Task
+from coordinator.tasks import HELD, OpenRow, Task
 
 # Both count deaths between which the row gained no token, so ordinary kills rarely add up.
 DEATHS_TO_SUSPECT = 2
@@ -26,7 +26,7 @@ class Quarantine:
 
     def add(self, tasks: Sequence[Task]) -> None:
         """Splits tasks that went down together into smaller cohorts: by job, or else by row."""
-        by_job: dict[Job, dict[Row, list[Task]]] = {}
+        by_job: dict[OpenJob, dict[OpenRow, list[Task]]] = {}
         for task in tasks:
             task.quarantined = True
             by_job.setdefault(task.row.job, {}).setdefault(task.row, []).append(task)
@@ -44,7 +44,7 @@ class Quarantine:
                 self._cohorts.appendleft(list(self.queue))
                 self.queue.clear()
 
-    def advance(self, groups: Sequence[Group], jobs: Collection[Job]) -> None:
+    def advance(self, groups: Sequence[Group], jobs: Collection[OpenJob]) -> None:
         """Reserves groups, starts each cohort once they are idle, and frees them after the last."""
         while self.held and self.held[0].stage != HELD:
             self.held.popleft()
@@ -61,7 +61,7 @@ class Quarantine:
             self.queue.extend(cohort)
             self._rests.trial_began(cohort[0].row.job)
 
-    def _next_cohort(self, jobs: Collection[Job]) -> list[Task] | None:
+    def _next_cohort(self, jobs: Collection[OpenJob]) -> list[Task] | None:
         """Suspects that are likely to be innocent go first."""
         self._cohorts = deque(each for each in self._cohorts if not each[0].row.job.cancelled)
         resting = self._rests.resting(jobs)

@@ -5,7 +5,7 @@ from heapq import heapify, heappop, heapreplace
 from math import inf
 
 from coordinator.group import Group
-from coordinator.job import Job
+from coordinator.job import OpenJob
 from coordinator.ledger import Ledger
 from coordinator.quarantine import Quarantine
 from coordinator.tasks import DECODING, HELD, OVER, QUEUED, Task
@@ -26,7 +26,7 @@ def _by_pressure(groups: Sequence[Group]) -> list[tuple[float, int, Group]]:
     return heap
 
 
-def _share(jobs: Collection[Job], groups: Sequence[Group]) -> int:
+def _share(jobs: Collection[OpenJob], groups: Sequence[Group]) -> int:
     """A group's part of the tasks that are not decoding yet. In a job's tail this is below the
     windows, and keeps the first groups to ask from queueing up all that is left."""
     return sum(sum(job.counts[:DECODING]) for job in jobs) // max(len(groups), 1) + 1
@@ -51,7 +51,7 @@ class Router:
         self._turn = 0
         self._homes: dict[int, Group] = {}
 
-    def bind_held(self, jobs: Collection[Job], decoders: Sequence[Group]) -> list[Task]:
+    def bind_held(self, jobs: Collection[OpenJob], decoders: Sequence[Group]) -> list[Task]:
         """Gives held tasks to decode groups, job by job in turn. Returns those that fit none."""
         waiting = [job for job in jobs if job.held]
         misfits: list[Task] = []
@@ -104,7 +104,9 @@ class Router:
                 del self._homes[next(iter(self._homes))]
         return group
 
-    def start_queued(self, jobs: Collection[Job], groups: Sequence[Group], max_len: int) -> None:
+    def start_queued(
+        self, jobs: Collection[OpenJob], groups: Sequence[Group], max_len: int
+    ) -> None:
         """Urgent jobs and head starts go past the windows. Then the job with least running."""
         waiting = [job for job in jobs if job.counts[QUEUED]]
         if not (waiting and groups):
@@ -135,7 +137,7 @@ class Router:
             elif len(heap) > 1:
                 heapreplace(heap, (group.pressure(), place, group))
 
-    def _start(self, job: Job, group: Group, max_len: int, urgent: bool) -> bool:
+    def _start(self, job: OpenJob, group: Group, max_len: int, urgent: bool) -> bool:
         while task := job.take(group, urgent):
             if task.row.missing:
                 task.urgent = urgent
@@ -167,9 +169,9 @@ class Router:
         return misfits
 
 
-def _prefill_order(job: Job) -> tuple[int, int]:
+def _prefill_order(job: OpenJob) -> tuple[int, int]:
     return job.choices, job.prefill_turn
 
 
-def _decode_order(job: Job) -> tuple[bool, int]:
+def _decode_order(job: OpenJob) -> tuple[bool, int]:
     return not job.held[0].urgent, job.decode_turn

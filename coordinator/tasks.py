@@ -14,15 +14,15 @@ from protocol.requests import Choice, Generation, Score
 
 if TYPE_CHECKING:
     from coordinator.group import Group
-    from coordinator.job import Job
+    from coordinator.job import OpenJob
 
 # A task's stages. They index lists of counts, and plain integers are the fastest at that.
 STAGES: Final = ("queued", "prefilling", "held", "pulling", "decoding", "over")
 QUEUED, PREFILLING, HELD, PULLING, DECODING, OVER = range(len(STAGES))
 
 
-class Row(msgspec.Struct, eq=False):
-    job: Job
+class OpenRow(msgspec.Struct, eq=False):
+    job: OpenJob
     work: Work
     choices: list[list[Choice]]  # per prompt, in the order that they finished
     missing: int  # choices still to come; 0 once the row is answered or has failed
@@ -75,7 +75,7 @@ class ChoiceCheckpoint(msgspec.Struct):
 class Task(msgspec.Struct, eq=False):
     """One attempt at some choices of one of a row's prompts."""
 
-    row: Row
+    row: OpenRow
     prompt: int
     waiting: Collection[int]  # the choices that it starts with
     saved: dict[int, ChoiceCheckpoint] = {}  # by choice

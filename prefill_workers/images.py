@@ -3,7 +3,6 @@
 Threads decode and resize them, a few steps ahead. The others wait as the files that they came as.
 """
 
-import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
@@ -19,14 +18,15 @@ from model_runtime.vision.steps import ImageSteps
 from model_specs.spec import ModelSpec
 from model_specs.vision import no_images
 from protocol.errors import Failure, RowError
+from protocol.host import count_cores
 from protocol.messages import Failed
-from tokenization.images.spans import Span
+from tokenization.images.spans import ImageSpan
 from tokenization.sequences import SequenceGroup
 
 if TYPE_CHECKING:
     from model_runtime.vision.towers import Pixels
 
-_THREADS = min(os.cpu_count() or 1, 8)
+_THREADS = min(count_cores(), 8)
 _STEPS_AHEAD, _PROMPTS_AHEAD = 3, 256
 _SPARE_PAGES = 4  # in each group of layers, for blocks that are copied or lie apart
 
@@ -162,7 +162,7 @@ class PromptImages:
                 pixels[digest] = self._by_digest[digest] = future
         return pixels
 
-    def _prepare(self, data: bytes, span: Span) -> "Pixels":
+    def _prepare(self, data: bytes, span: ImageSpan) -> "Pixels":
         from tokenization.images.files import decode  # most workers need no Pillow
 
         assert isinstance(self._steps, ImageSteps)

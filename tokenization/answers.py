@@ -51,18 +51,18 @@ def build_choice(
         request = replace(request, prompt=Tokens(prompt_ids))  # so it echoes what was kept
     prompt = request.prompt
     ending = _find_ending(tokenizer, request, prompt_ids, max_tokens, generation.tokens)
-    form = tokenizer.reply_format
-    reader = form.reader(request, prompt_ids)
+    reply_format = tokenizer.reply_format
+    reader = reply_format.reader(request, prompt_ids)
     answer, reasoning_tokens = reader.read(generation.tokens[: ending.text_tokens])
     text = _text(tokenizer, request, prompt_ids, answer[: ending.cut])
 
     reasoning, finish_reason = reader.reasoning(), ending.finish_reason
     calls: tuple[ToolCall, ...] = ()
     if isinstance(prompt, Chat) and prompt.tools:
-        text, calls = form.parse_calls(text, prompt)
+        text, calls = reply_format.parse_calls(text, prompt)
         ends_in_thought = reader.phase is Phase.THOUGHT and finish_reason == "stop"
-        if form.calls_end_thoughts and ends_in_thought and not calls:
-            reasoning, calls = form.parse_calls(reasoning, prompt)
+        if reply_format.calls_end_thoughts and ends_in_thought and not calls:
+            reasoning, calls = reply_format.parse_calls(reasoning, prompt)
         # OpenAI says "stop" when the request named the function.
         if calls and finish_reason == "stop" and prompt.tool_name is None:
             finish_reason = "tool_calls"

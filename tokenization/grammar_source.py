@@ -51,14 +51,14 @@ def grammar_key(request: Request, shows_tools: bool) -> GrammarKey:
     )
 
 
-def write_grammar(key: GrammarKey, form: ReplyFormat) -> str:
+def write_grammar(key: GrammarKey, reply_format: ReplyFormat) -> str:
     """Raises ValueError for a constraint or a tool that cannot be written down."""
-    lark, answer, calls = Lark(form.marker_ids), None, None
+    lark, answer, calls = Lark(reply_format.marker_ids), None, None
     if key.constraint is not None:
         answer = _answer_rule(lark, key.constraint)
     if key.functions is not None:
-        calls = lark.rule(form.calls_rule(lark, _functions(key.functions), key.parallel))
-    reply = form.start_rule(lark, answer, calls) if key.chat else answer
+        calls = lark.rule(reply_format.calls_rule(lark, _functions(key.functions), key.parallel))
+    reply = reply_format.start_rule(lark, answer, calls) if key.chat else answer
     assert reply is not None
     return lark.source(reply)
 

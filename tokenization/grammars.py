@@ -170,16 +170,16 @@ class _Engine:
             slices=_TOKEN_CLASSES,
         )
         self.executor = LLExecutor(_THREADS)
-        pieces, form = vocabulary.tokens, tokenizer.reply_format
+        pieces, reply_format = vocabulary.tokens, tokenizer.reply_format
         text = self.mask(i for i, piece in enumerate(pieces) if piece)
         text &= ~self.mask(vocabulary.special_token_ids)
         self.eos = self.mask(tokenizer.eos_ids)
         # Before the answer, these are allowed beside the grammar's first tokens. A thought cannot
         # end the choice, so an answer always follows.
         self.before_answer = {
-            Phase.START: self.mask(form.thought_starts),
+            Phase.START: self.mask(reply_format.thought_starts),
             Phase.HEADER: self.mask([]),
-            Phase.THOUGHT: text | self.mask(form.thought_ends),
+            Phase.THOUGHT: text | self.mask(reply_format.thought_ends),
             Phase.GAP: self.mask(i for i, piece in enumerate(pieces) if is_line_break(piece)),
         }
 

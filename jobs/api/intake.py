@@ -15,7 +15,7 @@ _AT_ONCE = 4  # several, so that a small job does not wait behind a huge one
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 
 
-class Intake:
+class IntakeThreads:
     """Its threads die with the process, which is safe: the next one starts their work over."""
 
     def __init__(

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import anyio
 from starlette.concurrency import run_in_threadpool
 
-from jobs.api.intake import Intake
+from jobs.api.intake import IntakeThreads
 from jobs.api.objects import Json, batch_object
 from jobs.api.uploads import Uploads
 from jobs.progress import Progress
@@ -34,7 +34,7 @@ class Service:
         self.owner = owner
         self.stop = stop
         self.model = load_spec(config)
-        self.intake = Intake(config, store, progress, stop)
+        self.intake = IntakeThreads(config, store, progress, stop)
         self.uploads = Uploads(config.max_job_bytes, stop)
         self.started_at = int(time.time())
         self._fingerprint = fingerprint(config)

@@ -35,7 +35,7 @@ _STOP_SECONDS = 10.0
 
 
 @contextmanager
-def launch(config: Config, placements: list[Placement], owner: str) -> Iterator["Cluster"]:
+def launch(config: Config, placements: list[Placement], owner: str) -> Iterator["LaunchedCluster"]:
     """Yields the cluster once it is ready, and stops all of it afterwards."""
     preflight.require_key_off_loopback(config)
     config = pin_commits(config)
@@ -48,7 +48,7 @@ def launch(config: Config, placements: list[Placement], owner: str) -> Iterator[
         preflight.check_machine(config, placements)
         preflight.fetch_weights(config)
         reaper = stack.enter_context(Reaper(socket_parent()))
-        cluster = Cluster(config, owner, reaper, listener)
+        cluster = LaunchedCluster(config, owner, reaper, listener)
         stack.enter_context(closing(cluster.progress))
         stack.callback(cluster.stop)
         stack.enter_context(cluster.announced())
@@ -56,7 +56,7 @@ def launch(config: Config, placements: list[Placement], owner: str) -> Iterator[
         yield cluster
 
 
-class Cluster:
+class LaunchedCluster:
     def __init__(self, config: Config, owner: str, reaper: Reaper, listener: socket.socket) -> None:
         self._owner, self._reaper, self._listener = owner, reaper, listener
         self._home = Home(config.home)

@@ -16,7 +16,7 @@ from tokenization.tokenizer import Tokenizer
 _unused_keys = count(-2, -1)  # -1 sorts after every token in the hybrid cache
 
 
-class Span(NamedTuple):
+class ImageSpan(NamedTuple):
     """A run of one image's tokens. An image that is cut into tiles has a run for each."""
 
     start: int
@@ -44,12 +44,12 @@ class ImageSpans:
                 "the text itself may not hold that token"
             )
             raise RowError("invalid_value", message, "messages")
-        self.spans: list[Span] = []
+        self.spans: list[ImageSpan] = []
         for image, grid in zip(images, grids, strict=True):
             own, places = places[: grid.tokens], places[grid.tokens :]
             first = 0
             for run in np.split(own, np.flatnonzero(np.diff(own) > 1) + 1):
-                self.spans.append(Span(int(run[0]), int(run[-1]) + 1, image, grid, first))
+                self.spans.append(ImageSpan(int(run[0]), int(run[-1]) + 1, image, grid, first))
                 first += len(run)
         # How far RoPE's positions are from the tokens' places, after the last image.
         self.shift = sum(max(grid) - grid.tokens for grid in grids) if self._mrope else 0
@@ -58,7 +58,7 @@ class ImageSpans:
         for start, end, image, *_ in self.spans:
             self.keyed_ids[start:end] = [_key(image.digest)] * (end - start)
 
-    def around(self, position: int) -> Span | None:
+    def around(self, position: int) -> ImageSpan | None:
         """The one that a cut before this position would split."""
         return next((span for span in self.spans if span.start < position < span.end), None)
 

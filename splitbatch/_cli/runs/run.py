@@ -25,7 +25,7 @@ from splitbatch._cli.selection import Selection
 from splitbatch._cli.source import open_source
 from splitbatch._cli.terminal import count, duration, rate, say
 from splitbatch._launch import preflight
-from splitbatch._launch.cluster import Cluster, launch
+from splitbatch._launch.cluster import LaunchedCluster, launch
 from splitbatch._launch.supervisor import LaunchError
 from splitbatch._tables.files import would_find
 from splitbatch._tables.input.job_fields import check_task
@@ -167,7 +167,7 @@ def _take_up(saved: SavedRun, fresh: bool) -> tuple[Job | None, int]:
     return job, rows
 
 
-def _follow(cluster: Cluster, saved: SavedRun, job: Job) -> Job:
+def _follow(cluster: LaunchedCluster, saved: SavedRun, job: Job) -> Job:
     """Shows progress until the job is complete, and raises if it ends in any other way."""
     cluster.progress.announce(job.id)
     say(f"job {job.id}: {count(job.totals.rows, 'row')}")

@@ -23,7 +23,7 @@ from protocol.errors import UsageError
 from splitbatch._cli.terminal import say
 from splitbatch._cli.views import describe_cluster
 from splitbatch._launch import preflight
-from splitbatch._launch.cluster import Cluster, launch
+from splitbatch._launch.cluster import LaunchedCluster, launch
 from splitbatch._launch.home import Home
 from splitbatch._launch.pinning import pin_commits
 from splitbatch._launch.settings import closest, load_config
@@ -89,7 +89,7 @@ class Session:
     def __init__(
         self,
         config: Config,
-        cluster: Cluster,
+        cluster: LaunchedCluster,
         store: JobStore,
         owner: str,
         generation_config: Literal["ignore", "model"],
