@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from jobs.work import Answer
+from protocol.config import Config
 from protocol.requests import Request
 
 Status = Literal["validating", "in_progress", "cancelling", "completed", "cancelled", "failed"]
@@ -76,6 +77,19 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     # Equal for the runs that may reuse each other's answers. Empty: none may. None: not recorded.
     series: str | None = None
     pilot: bool = False  # it has only some of its input's rows, as a trial
+
+    @classmethod
+    def of(cls, config: Config, owner: str, fingerprint: str, **settings: Any) -> "JobSpec":
+        """For a job on the config's model."""
+        return cls(
+            owner=owner,
+            model=config.model,
+            fingerprint=fingerprint,
+            revision=config.revision,
+            adapter=config.adapter,
+            pinned=config.pinned,
+            **settings,
+        )
 
 
 class Totals(msgspec.Struct, kw_only=True):

@@ -11,6 +11,8 @@ from protocol.errors import RowError
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 NO_TOKEN = -1  # what the sampler draws from logits that hold NaN or +infinity
+# JSON has no infinity or NaN. OpenAI reports this for a token that is all but impossible.
+LOWEST_LOGPROB = -9999.0
 
 
 class Image(msgspec.Struct, frozen=True, array_like=True):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from protocol.requests import (
+    LOWEST_LOGPROB,
     Chat,
     Choice,
     FinishReason,
@@ -24,9 +25,6 @@ from tokenization.replies.tool_calls import is_constrained
 from tokenization.stop_rules import StopRules
 from tokenization.tokenizer import Tokenizer
 from tokenization.truncation import was_cut
-
-# JSON has no infinity or NaN. OpenAI reports this for a token that is all but impossible.
-LOWEST_LOGPROB = -9999.0
 
 
 class _Ending(NamedTuple):

@@ -41,15 +41,7 @@ class Service:
         self._slow_threads = anyio.CapacityLimiter(_SLOW_THREADS)
 
     def job_spec(self, **settings: Any) -> JobSpec:
-        return JobSpec(
-            owner=self.owner,
-            model=self.config.model,
-            fingerprint=self._fingerprint,
-            revision=self.config.revision,
-            adapter=self.config.adapter,
-            pinned=self.config.pinned,
-            **settings,
-        )
+        return JobSpec.of(self.config, self.owner, self._fingerprint, **settings)
 
     def batch(self, job: Job) -> Json:
         return batch_object(job, None if job.finished else self.progress.job(job.id))

@@ -157,9 +157,9 @@ class HybridCacheManager(CacheManager):
 
     def fork(self, kv: SequenceKv, length: int, batch: Batch) -> SequenceKv:
         """`kv` must have exactly `length` tokens in its state."""
-        twin = self._with_slots(super().fork(kv, length, batch))
-        batch.slot_copies.update(zip(_ints(twin.slots), _ints(kv.slots), strict=True))
-        return twin
+        forked = self._with_slots(super().fork(kv, length, batch))
+        batch.slot_copies.update(zip(_ints(forked.slots), _ints(kv.slots), strict=True))
+        return forked
 
     def held_blocks(self, kv: SequenceKv) -> list[list[int]]:
         return [*super().held_blocks(kv), _ints(kv.slots)]

@@ -224,16 +224,16 @@ class CacheManager:
     def fork(self, kv: SequenceKv, length: int, batch: Batch) -> SequenceKv:
         """Another sequence with the first `length` tokens of `kv`, and room for the next."""
         whole, rest = divmod(length, self.block_size)
-        twin = SequenceKv(
+        forked = SequenceKv(
             [BlockTable(x.group, x.first, x.blocks[x.first : whole]) for x in kv.tables]
         )
-        self._pages.share(self._pages_of(twin.tables))
-        for table in twin.tables:
+        self._pages.share(self._pages_of(forked.tables))
+        for table in forked.tables:
             table.extend(whole + 1, self._pages)
         if rest:
-            self._copy(batch, [table.blocks[whole] for table in kv.tables], twin, whole, rest)
-        twin.pack(self.block_size)
-        return twin
+            self._copy(batch, [table.blocks[whole] for table in kv.tables], forked, whole, rest)
+        forked.pack(self.block_size)
+        return forked
 
     def held_blocks(self, kv: SequenceKv) -> list[list[int]]:
         """Each group's blocks, from the first that is still needed."""

@@ -4,10 +4,10 @@ import random
 import pytest
 from transformers import AutoTokenizer
 
-from protocol.requests import Generation, Score, Text, Tokens, ToolCall
+from protocol.requests import LOWEST_LOGPROB, Generation, Score, Text, Tokens, ToolCall
 from tests.tokenization import styles
 from tests.tokenization.rows import TOOLS, answer, chat, eos, row, spell
-from tokenization.answers import LOWEST_LOGPROB, build_choice
+from tokenization.answers import build_choice
 from tokenization.stop_rules import StopRules
 from tokenization.tokenizer import Tokenizer
 

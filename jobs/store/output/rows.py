@@ -16,12 +16,11 @@ from jobs.store.output.responses import as_response
 from jobs.store.reading import Kind, ResultReader, find_row
 from jobs.validation.responses.request import in_its_own_terms
 from jobs.work import Answer
-from protocol.requests import Choice, TokenLogprob, ToolCall, short_call_id
+from protocol.requests import LOWEST_LOGPROB, Choice, TokenLogprob, ToolCall, short_call_id
 
 Json = dict[str, Any]
 
 _CHUNK_BYTES = 1 << 20
-_LEAST_LOGPROB = -9999.0  # what OpenAI gives for an impossible token
 # JSON allows these raw, but `str.splitlines` breaks at them.
 _LINE_BREAKS = [(c.encode(), b"\\u%04x" % ord(c)) for c in "\x85\u2028\u2029"]
 
@@ -216,5 +215,5 @@ def spell_token(token: bytes) -> str:
 
 def _finite(logprob: float | None) -> float:
     if logprob is None or not math.isfinite(logprob):
-        return _LEAST_LOGPROB
-    return max(logprob, _LEAST_LOGPROB)
+        return LOWEST_LOGPROB
+    return max(logprob, LOWEST_LOGPROB)

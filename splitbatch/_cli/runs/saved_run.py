@@ -159,13 +159,10 @@ class SavedRun:
     def submit(self, job: Job | None) -> Job:
         """Makes the job if there is none, and has its input read."""
         if job is None:
-            spec = JobSpec(
-                owner=self.owner,
-                model=self.config.model,
-                fingerprint=self._fingerprint,
-                revision=self.config.revision,
-                adapter=self.config.adapter,
-                pinned=self.config.pinned,
+            spec = JobSpec.of(
+                self.config,
+                self.owner,
+                self._fingerprint,
                 metadata=self._metadata,
                 series=self._series_name,
                 pilot=self._pilot,

@@ -99,14 +99,7 @@ class Session:
         self._cluster, self._generation_config = cluster, generation_config
         self._failure: Exception | None = None
         self._tasks = load_spec(config).tasks
-        self._spec = JobSpec(
-            owner=owner,
-            model=config.model,
-            fingerprint=fingerprint(config),
-            revision=config.revision,
-            adapter=config.adapter,
-            pinned=config.pinned,
-        )
+        self._spec = JobSpec.of(config, owner, fingerprint(config))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
