@@ -18,7 +18,7 @@ def _randn(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def _paged(sequences: int, length: int, dtype: torch.dtype) -> tuple[torch.Tensor, Pages]:
+def paged(sequences: int, length: int, dtype: torch.dtype) -> tuple[torch.Tensor, Pages]:
     each = -(-length // PAGE)
     starts = torch.arange(sequences, dtype=torch.int32, device="cuda") * each
     blocks = torch.randperm(sequences * each, dtype=torch.int32, device="cuda")
@@ -27,7 +27,7 @@ def _paged(sequences: int, length: int, dtype: torch.dtype) -> tuple[torch.Tenso
 
 
 def decode_terabytes(sequences: int, length: int, dtype: torch.dtype = torch.bfloat16) -> float:
-    (cache, pages), q = _paged(sequences, length, dtype), _randn(sequences, HEADS, SIZE)
+    (cache, pages), q = paged(sequences, length, dtype), _randn(sequences, HEADS, SIZE)
     splits, out = context_splits(length, sequences * length, KV_HEADS), torch.empty_like(q)
     milliseconds: float = do_bench(lambda: decode_attention(q, cache, pages, splits, out), 5, 30)
     return sequences * length * KV_HEADS * SIZE * 2 * dtype.itemsize / milliseconds / 1e9
@@ -39,7 +39,7 @@ def flat_layout(sizes: list[int], lengths: list[int]) -> Flat | None:
 
 
 def prefill_teraflops(sequences: int, length: int, dtype: torch.dtype = torch.bfloat16) -> float:
-    (cache, pages), q = _paged(sequences, length, dtype), _randn(sequences * length, HEADS, SIZE)
+    (cache, pages), q = paged(sequences, length, dtype), _randn(sequences * length, HEADS, SIZE)
     starts = torch.arange(sequences + 1, dtype=torch.int32, device="cuda") * length
     flat, out = flat_layout([length] * sequences, [length] * sequences), torch.empty_like(q)
     milliseconds: float = do_bench(

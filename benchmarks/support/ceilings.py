@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import cache
 from statistics import fmean
 from typing import NamedTuple
 
@@ -61,6 +62,7 @@ class Ceilings(NamedTuple):
         return output / seconds
 
 
+@cache
 def _mean_seen(first: int, end: int, window: int | None) -> float:
     """The tokens that the queries at these positions attend to, on average."""
     return fmean(min(position + 1, window or end) for position in range(first, end))

@@ -11,12 +11,19 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.support.runs import Outcome, Row, read_logs, write_rows
-from splitbatch import Client
+from splitbatch.client import Batch, Client
+
+Watch = Callable[[float, Row], None]
 
 
 @contextmanager
-def cluster(shape: Path, options: Sequence[str]) -> Iterator[Callable[[list[Row]], Outcome]]:
-    """Gives a function like `runs.run`. A job is timed from upload to download."""
+def cluster(
+    shape: Path, options: Sequence[str], watch: Watch | None = None
+) -> Iterator[Callable[[list[Row]], Outcome]]:
+    """Gives a function like `runs.run`. A job is timed from upload to download.
+
+    Four times a second, `watch` gets the job's seconds so far and its `progress`.
+    """
     with tempfile.TemporaryDirectory() as name:
         home, began = Path(name), time.perf_counter()
         command = [sys.executable, "-m", "splitbatch", "up", "--port", "0", "--home", name]
@@ -32,20 +39,22 @@ def cluster(shape: Path, options: Sequence[str]) -> Iterator[Callable[[list[Row]
                     sys.exit("the cluster did not start")
                 address = json.loads((home / "clusters/up.json").read_text())
                 with Client(address["url"], address["key"]) as client:
-                    yield partial(_run, client, home, time.perf_counter() - began)
+                    yield partial(_run, client, home, time.perf_counter() - began, watch)
             finally:
                 process.terminate()
                 print(process.communicate()[1], end="", file=sys.stderr)
 
 
-def _run(client: Client, home: Path, startup_seconds: float, rows: list[Row]) -> Outcome:
+def _run(
+    client: Client, home: Path, startup_seconds: float, watch: Watch | None, rows: list[Row]
+) -> Outcome:
     source, output, logged = (
         write_rows(home / "in", rows),
         home / "out",
         set(read_logs(home).splitlines()),
     )
     began = time.perf_counter()
-    job = client.wait(client.submit(source))
+    job = _wait(client, client.submit(source), began, watch)
     with output.open("wb") as file:
         client.download(job["id"], file)
     seconds = time.perf_counter() - began
@@ -62,3 +71,12 @@ def _run(client: Client, home: Path, startup_seconds: float, rows: list[Row]) ->
     }
     log = [line for line in read_logs(home).splitlines() if line not in logged]
     return Outcome(report, answers, "\n".join(log))
+
+
+def _wait(client: Client, job: str, began: float, watch: Watch | None) -> Batch:
+    while watch:
+        try:
+            return client.wait(job, 0.25)
+        except TimeoutError:
+            watch(time.perf_counter() - began, client.status(job)["progress"])
+    return client.wait(job)
