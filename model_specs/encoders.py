@@ -67,7 +67,7 @@ def encoder_spec(
     try:
         given = {key: value for key, value in source.items() if value is not None}
         bert = msgspec.convert(given, _Bert, strict=False)
-    except msgspec.ValidationError as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise UsageError(f"config.json of {model} is malformed: {error}") from error
     pad_token = None if bert.model_type == "bert" else bert.pad_token_id
     most = bert.max_position_embeddings - (0 if pad_token is None else pad_token + 1)

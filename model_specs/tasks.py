@@ -151,8 +151,8 @@ def _is_qwen_reranker(config: Config, source: dict[str, Any]) -> bool:
 
 def _yes_and_no(files: ModelFiles) -> LabelLogits:
     folder = tokenizer_folder(files.folders)
-    match read_json(folder / "tokenizer.json").get("model", {}).get("vocab"):
-        case {"yes": int(yes), "no": int(no)}:
+    match read_json(folder / "tokenizer.json"):
+        case {"model": {"vocab": {"yes": int(yes), "no": int(no)}}}:
             return LabelLogits(yes, no)
     raise UsageError(
         f"model {files.base.name} would score by its tokens yes and no, which its "

@@ -197,8 +197,9 @@ def _read(path: Path, kind: type[_T]) -> _T:
 def _convert(source: dict[str, Any], kind: type[_T], path: Path) -> _T:
     given = {key: value for key, value in source.items() if value is not None}
     try:
+        json.dumps(given, ensure_ascii=False).encode()  # no tokenizer takes a lone surrogate
         return msgspec.convert(given, kind, strict=False)
-    except msgspec.ValidationError as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise UsageError(f"{path} is malformed: {error}") from error
 
 

@@ -35,6 +35,10 @@ class IdeficsVision(Vision, frozen=True, kw_only=True):
     scale_factor: Count = 2
     image_token_id: TokenId = 128_257
 
+    def __post_init__(self) -> None:
+        if self.vision_config.image_size < self.vision_config.patch_size * self.scale_factor:
+            raise ValueError("a tile is smaller than one token")
+
     @property
     def token(self) -> int:
         return self.image_token_id

@@ -1,6 +1,8 @@
 """Feeds damaged configs, or damaged tokenizer files, to their readers.
 
 python -m tests.model_specs.fuzz config --seconds 600
+python -m tests.model_specs.fuzz pooling --seconds 600
+python -m tests.model_specs.fuzz vision --seconds 600
 python -m tests.model_specs.fuzz tokenizer --seconds 600
 """
 
@@ -19,14 +21,18 @@ from pathlib import Path
 import msgspec
 
 from model_specs.checkpoint.files import ModelFiles, Repository
+from model_specs.checkpoint.fingerprint import fingerprint
 from model_specs.checkpoint.generation import sampling_warnings
 from model_specs.checkpoint.lora import read_lora
 from model_specs.families import FAMILIES
 from model_specs.load import load_spec
 from model_specs.spec import DeltaNetSpec
+from model_specs.vision import load_vision
+from model_specs.vision.memory import image_budget
 from protocol.config import Config
 from protocol.errors import RowError, UsageError
-from protocol.requests import Chat, Constraint, Request, Sampling, Text
+from protocol.requests import Chat, Constraint, Image, Request, Sampling, Text
+from tests.model_specs import task_files
 from tests.tokenization import styles
 from tokenization.grammars import Grammars
 from tokenization.tokenizer import Tokenizer
@@ -94,7 +100,12 @@ def write_damaged(folder, files, rng):
         elif name == victim:
             at = rng.randrange(len(data))
             data = data[:at] + rng.choice([b"", b"[" * 10**5, rng.randbytes(1) + data[at + 1 :]])
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(data)
+
+
+def as_json(files):
+    return {name: json.dumps(content).encode() for name, content in files.items()}
 
 
 def check_config(seed, folder):
@@ -106,7 +117,7 @@ def check_config(seed, folder):
     source[rng.choice(["rope_scaling", "rope_parameters"])] = rng.choice(ROPES)
     source |= {"quantization_config": rng.choice(SCHEMES), "use_sliding_window": rng.random() < 0.5}
     files = {"config.json": source, "generation_config.json": SAMPLING, "lora.json": LORA}
-    write_damaged(folder, {name: json.dumps(x).encode() for name, x in files.items()}, rng)
+    write_damaged(folder, as_json(files), rng)
     config = Config(model=str(folder), generation_config=rng.choice(["ignore", "model"]))
     spec = load_spec(config)
     assert spec.context > 0 and spec.sparsity >= 1
@@ -120,6 +131,52 @@ def check_config(seed, folder):
     assert math.isfinite(
         read_lora(ModelFiles(*[Repository("adapter", folder)] * 2)).scale("layers.0.q")
     )
+
+
+def check_pooling(seed, folder):
+    """Encoders' configs, and sentence-transformers' files."""
+    rng = random.Random(seed)
+    files = {
+        "config.json": rng.choice(task_files.POOLING_CONFIGS),
+        "tokenizer.json": {"model": {"vocab": {"no": 3, "yes": 7}}},
+        "tokenizer_config.json": {"model_max_length": 256},
+    }
+    if rng.random() < 0.8:
+        files |= task_files.sentence_files(rng.choice(task_files.MODULE_LISTS))
+    write_damaged(folder, as_json(files), rng)
+    task, home = rng.choice(["auto", "auto", "embed", "score"]), str(folder / "home")
+    config = Config(model=str(folder), task=task, weights="random", home=home)
+    spec = load_spec(config)
+    assert spec.context > 0 and math.isfinite(spec.norm_eps) and fingerprint(config)
+    if pooling := spec.pooling:
+        assert pooling.modes and 0 < (pooling.dimensions or pooling.size) <= pooling.size
+        msgspec.msgpack.encode(pooling)  # a prompt with a lone surrogate would fail to tokenise
+    if encoder := spec.encoder:
+        assert spec.context + (encoder.pad_token or 0) <= encoder.positions
+
+
+def check_vision(seed, folder):
+    """Whatever is wrong with the settings for images must fail only the rows that have one."""
+    rng = random.Random(seed)
+    kind = rng.choice(list(task_files.VISION_FILES))
+    whole, processor = task_files.VISION_FILES[kind]
+    text = SIZES | {"num_attention_heads": 8, "num_key_value_heads": 8}
+    whole = whole | {"model_type": kind, "text_config": text}
+    write_damaged(
+        folder, as_json({"preprocessor_config.json": processor, "config.json": whole}), rng
+    )
+    spec = load_spec(config := Config(model=str(folder), model_code="native"))
+    try:
+        vision = load_vision(config)
+        assert image_budget(vision, spec, 8192, 2, 0, rng.choice([None, 1 << 34])).reserve > 0
+    except RowError as error:
+        raise UsageError(str(error)) from None
+    for size in [(1, 1), (640, 480), (3, 65535)]:
+        with suppress(ValueError):
+            assert vision.grid(Image(b"", *size)).tokens > 0
+
+
+CHECKS = {"config": check_config, "pooling": check_pooling, "vision": check_vision}
 
 
 def tokenizer_samples(folder, by_transformers=True):
@@ -166,12 +223,12 @@ def outcome(check, seed, *arguments):
 
 def main():
     options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("reader", choices=["config", "tokenizer"])
+    options.add_argument("reader", choices=[*CHECKS, "tokenizer"])
     options.add_argument("--seconds", type=float, default=60)
     options.add_argument("--seed", type=int, default=0)
     arguments, outcomes = options.parse_args(), Counter()
     with tempfile.TemporaryDirectory() as name:
-        check, extra = check_config, []
+        check, extra = CHECKS.get(arguments.reader), []
         if arguments.reader == "tokenizer":
             check, extra = check_tokenizer, [tokenizer_samples(Path(name))]
         deadline = time.monotonic() + arguments.seconds

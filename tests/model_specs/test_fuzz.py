@@ -15,6 +15,15 @@ def test_a_damaged_config_is_read_or_refused(tmp_path):
     assert outcomes == {"read", "refused"}
 
 
+@pytest.mark.parametrize(
+    ("check", "found"), [(fuzz.check_pooling, [51, 256, 2408]), (fuzz.check_vision, [191, 8579])]
+)
+def test_the_damaged_files_of_other_tasks_are_read_or_refused(tmp_path, check, found):
+    """`found` give lone surrogates, a tokenizer without a model, and a tile without tokens."""
+    assert {fuzz.outcome(check, seed, tmp_path / "model") for seed in found} == {"refused"}
+    assert "read" in {fuzz.outcome(check, seed, tmp_path / "model") for seed in range(100)}
+
+
 def test_a_damaged_tokenizer_is_read_or_refused(tmp_path):
     arguments = tmp_path / "model", fuzz.tokenizer_samples(tmp_path, by_transformers=False)
     outcomes = {fuzz.outcome(fuzz.check_tokenizer, seed, *arguments) for seed in range(100)}
