@@ -237,7 +237,8 @@ def image_logprob_error(model, family, request, generation):
     """The furthest that a generated token's logprob is from transformers'."""
     (reference, tokenizer), processor = _reference(model), image_processor(family)
     files = [FILES[image.digest] for image in request.prompt.images]
-    inputs = process(family, processor, [PIL.Image.open(io.BytesIO(file)) for file in files])
+    images = [PIL.Image.open(io.BytesIO(file)) for file in files]
+    inputs = process(family, processor, images) if images else {}
     text = tokenizer.apply_chat_template(
         request.prompt.messages, tokenize=False, add_generation_prompt=True
     )

@@ -36,6 +36,11 @@ def load(model, context):
         model.register_forward_pre_hook(before_a_step)
 
 
+def gate(model, context):
+    """Only the gate, which suits any model."""
+    model.register_forward_pre_hook(lambda *_: _pass(Path(f"{context.role}.gate")))
+
+
 def nothing(model, context):
     """Another plugin, as far as the handshake can tell."""
 

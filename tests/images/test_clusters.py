@@ -73,7 +73,7 @@ def test_smolvlm_gives_transformers_greedy_text_through_separate_pools(sandbox, 
 
 @pytest.mark.parametrize(
     ("family", "prefill_tp", "decode_tp"),
-    [("qwen3_vl", 2, 1), ("qwen3_5", 1, 2), ("gemma4", 2, 1)],
+    [("qwen3_vl", 2, 1), ("qwen3_5", 1, 2), ("gemma3", 2, 1), ("gemma4", 2, 1), ("idefics3", 3, 2)],
 )
 def test_logprobs_match_transformers_with_unequal_tp(
     sandbox, vision_model, family, prefill_tp, decode_tp
