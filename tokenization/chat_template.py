@@ -13,7 +13,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from model_specs.checkpoint.files import read_json
+from model_specs.checkpoint.files import PROCESSOR_TEMPLATE, read_json
 from protocol.errors import RowError, UsageError
 from protocol.requests import Chat
 
@@ -134,6 +134,16 @@ def _cut_at_mark(text: str) -> str:
         cause = "the model's chat template does not print the final message"
         raise RowError("chat_template_error", cause, "continue_final_message")
     return before if after.startswith(" ") else before.rstrip()
+
+
+def processor_template(folders: list[Path]) -> str | None:
+    """The template for images, where that is not in the files which the tokenizer reads."""
+    for folder in folders:
+        if (folder / "chat_template.jinja").is_file():
+            break
+        if isinstance(source := read_json(folder / PROCESSOR_TEMPLATE).get("chat_template"), str):
+            return source
+    return None
 
 
 def _read_sources(folder: Path) -> dict[str, str]:

@@ -18,7 +18,7 @@ from model_specs.vision import no_images, read_vision
 from model_specs.vision.base import Vision
 from protocol.errors import RowError
 from protocol.requests import Chat, Prompt, Text, Tokens, images_of
-from tokenization.chat_template import ChatTemplate
+from tokenization.chat_template import ChatTemplate, processor_template
 from tokenization.images.placeholders import expand
 from tokenization.pipeline import load_pipeline
 from tokenization.replies import named_format, template_format
@@ -146,8 +146,9 @@ class Tokenizer:
         if isinstance(prompt, Text):
             text = prompt.text
         else:
-            source = self._template.source(bool(prompt.tools))
-            text = self._template.render(self._template_format.adapt(prompt, source), submitted_at)
+            template = self._image_template if prompt.images else self._template
+            source = template.source(bool(prompt.tools))
+            text = template.render(self._template_format.adapt(prompt, source), submitted_at)
         _check_unicode(text, prompt_field(prompt))
         return text
 
@@ -155,6 +156,12 @@ class Tokenizer:
     def vision(self) -> Vision:
         """Raises RowError for a model that takes no images."""
         return read_vision(self._files)
+
+    @cached_property
+    def _image_template(self) -> ChatTemplate:
+        _ = self.vision  # which fetches the processor's files
+        source = processor_template(self._files.folders)
+        return ChatTemplate([], self._named_tokens, source) if source else self._template
 
     def _spell(self, token: int) -> str:
         if not (text := self._backend.id_to_token(token)):

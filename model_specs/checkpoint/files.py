@@ -23,7 +23,9 @@ SMALL_FILES = (
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
     *(MODULES, SENTENCE_CONFIG, TEXT_CONFIG),
 )
-IMAGE_FILES = ("processor_config.json", "preprocessor_config.json")  # of a model with a tower
+# Of a model with a tower. Before chat_template.jinja, its processor had a template file of its own.
+PROCESSOR_TEMPLATE = "chat_template.json"
+IMAGE_FILES = ("processor_config.json", "preprocessor_config.json", PROCESSOR_TEMPLATE)
 # What transformers builds a tokenizer from, where there is no tokenizer.json.
 _VOCABULARIES = ("tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model")
 VOCABULARY_FILES = (*_VOCABULARIES, "merges.txt")

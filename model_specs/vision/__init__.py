@@ -57,7 +57,7 @@ def read_vision(files: ModelFiles) -> Vision:
         if not (processor := processor_settings(files)):
             raise no_images("the model has no preprocessor_config.json to say how to resize it")
         return msgspec.convert(source | {"processor": processor}, VISIONS[kind], strict=False)
-    except (UsageError, msgspec.ValidationError) as error:
+    except (UsageError, ValueError, msgspec.ValidationError) as error:
         raise no_images(f"the model's settings for images cannot be used: {error}") from error
 
 
@@ -65,7 +65,7 @@ def processor_settings(files: ModelFiles) -> dict[str, Any]:
     """Those of the image processor: an adapter's if it has any. Empty if there are none."""
     for repository in files.repositories:
         repository.fetch([CONFIG, ADAPTER_CONFIG, *IMAGE_FILES])  # the hub warns if none matches
-        whole, own = (read_json(repository.folder / name) for name in IMAGE_FILES)
+        whole, own, _ = (read_json(repository.folder / name) for name in IMAGE_FILES)
         if settings := whole.get("image_processor") or own:  # as transformers 5 and 4 save them
             return msgspec.convert(settings, dict[str, Any])
     return {}

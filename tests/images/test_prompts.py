@@ -163,3 +163,19 @@ def test_the_processors_settings_are_read_from_either_file(vision_model, tmp_pat
         _ = Tokenizer(tmp_path).vision
     (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
     assert Tokenizer(tmp_path).vision == Tokenizer(model).vision
+
+
+def test_images_take_the_processors_template_where_the_tokenizer_has_another(
+    vision_model, tmp_path
+):
+    """Idefics3's tokenizer still has Llama's."""
+    shutil.copytree(model := vision_model("idefics3"), tmp_path, dirs_exist_ok=True)
+    template, settings = tmp_path / "chat_template.jinja", tmp_path / "tokenizer_config.json"
+    (tmp_path / "chat_template.json").write_text(
+        json.dumps({"chat_template": template.read_text()})
+    )
+    template.unlink()
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"chat_template": "text"}))
+    chat = image_request(WIDE, "say").prompt
+    assert Tokenizer(tmp_path).render(chat, 0) == Tokenizer(model).render(chat, 0)
+    assert Tokenizer(tmp_path).render(image_request("say").prompt, 0) == "text"
