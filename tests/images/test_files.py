@@ -11,6 +11,7 @@ import numpy as np
 import PIL.Image
 import pytest
 from PIL import ImageOps
+from PIL.PngImagePlugin import PngInfo
 
 from protocol.errors import RowError
 from tests.vision_models import picture
@@ -51,6 +52,11 @@ def test_photos_are_turned_upright(format):
         stored.getexif()[0x0112] = orientation
         data = saved(stored, format, exif=stored.getexif().tobytes())
         assert distance(data, ImageOps.exif_transpose(stored)) < 10
+
+
+def test_a_png_may_carry_megabytes_of_an_editors_history():
+    (history := PngInfo()).add_itxt("XML:com.adobe.xmp", "a" * 3_000_000, zip=True)
+    assert distance(saved(UPRIGHT, "PNG", pnginfo=history), UPRIGHT) == 0
 
 
 def test_a_phones_jpeg_may_carry_a_second_frame():

@@ -8,7 +8,7 @@ from io import BytesIO
 
 import numpy as np
 import PIL.Image
-from PIL import ExifTags, UnidentifiedImageError
+from PIL import ExifTags, PngImagePlugin, UnidentifiedImageError
 from PIL.Image import DecompressionBombError, DecompressionBombWarning, Transpose
 
 from protocol.errors import RowError
@@ -32,6 +32,8 @@ _TURNS = {
 _KNOWN_OTHERS = {b"%PDF": "a PDF file", b"ftyphei": "a HEIC file", b"<svg": "an SVG file"}
 
 warnings.simplefilter("ignore", DecompressionBombWarning)  # our own limit is lower
+# Editors leave megabytes of history in a PNG, and Pillow stops at one. It also bounds the total.
+PngImagePlugin.MAX_TEXT_CHUNK = 32 << 20
 
 
 def describe(data: bytes, name: str) -> Image:
