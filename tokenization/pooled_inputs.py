@@ -15,6 +15,10 @@ from tokenization.tokenizer import Tokenizer
 
 _MARGIN = 64  # tokens: slicing a text changes only those close to the slice's edge
 _CHARACTERS = 8  # for each token, in the first slice of a long text
+# Of a text with hardly any tokens, such as blanks. Encoding takes 100 times its size in memory.
+_LONGEST_SLICE = 1 << 20
+
+_Starts = dict[str, list[int] | None]  # by text
 
 
 class Encoded(msgspec.Struct, gc=False):
@@ -110,17 +114,30 @@ class PooledInputs:
             raise RowError("invalid_value", message, "prompt_name")
         return prompts[wanted.prompt_name]
 
-    def _encode_starts(self, texts: list[str], max_len: int) -> list[list[int]]:
-        """The ids of each text, or of enough of its start to have more than `max_len`."""
+    def _encode_starts(self, texts: list[str], max_len: int) -> list[list[int] | None]:
+        """The ids of each text, or of enough of its start to have more than `max_len`.
+
+        None if even the longest slice has too few.
+        """
         enough = max_len + _MARGIN
         size = _CHARACTERS * enough
-        found = self._tokenizer.encode_bare([text[:size] for text in texts])
-        for number, text in enumerate(texts):
-            own = size
-            while own < len(text) and len(found[number]) <= enough:
-                own *= 2
-                [found[number]] = self._tokenizer.encode_bare([text[:own]])
-        return found
+        starts = self._tokenizer.encode_bare([text[:size] for text in texts])
+        return [
+            ids if len(text) <= size else self._encode_further(text, ids, size, enough)
+            for text, ids in zip(texts, starts, strict=True)
+        ]
+
+    def _encode_further(
+        self, text: str, ids: list[int], size: int, enough: int
+    ) -> list[int] | None:
+        """`ids` are those of the first `size` characters."""
+        longest = max(_LONGEST_SLICE, 4 * size)
+        while size < len(text) and len(ids) <= enough:
+            if size >= longest:
+                return None
+            size *= 2
+            [ids] = self._tokenizer.encode_bare([text[:size]])
+        return ids
 
     def _of_ids(self, request: Request, ids: list[int], max_len: int) -> Encoded:
         """They get no special tokens, but keep those that they end in."""
@@ -139,15 +156,15 @@ class PooledInputs:
         _room(request, len(ids), 0, max_len)
         return Encoded(ids, truncated)
 
-    def _of_texts(self, request: Request, starts: dict[str, list[int]], max_len: int) -> Encoded:
+    def _of_texts(self, request: Request, starts: _Starts, max_len: int) -> Encoded:
         prompt = request.prompt
         if type(prompt) is Text:
-            ids = starts[prompt.text]
+            ids = _start(starts, prompt.text, "input")
             before, after = (self._before, self._after) if prompt.add_special_tokens else ([], [])
             fixed = len(before) + len(after)
             room = _room(request, len(ids) + fixed, fixed, max_len)
             return Encoded([*before, *(ids if room is None else ids[:room]), *after], bool(room))
-        query, document = (starts[text] for text in _texts(request))
+        query, document = (_start(starts, text, "documents") for text in _texts(request))
         before, between, after = self._around_pair
         fixed = len(before) + len(between) + len(after)
         if room := _room(request, len(query) + len(document) + fixed, fixed, max_len):
@@ -163,6 +180,13 @@ def _texts(request: Request) -> list[str]:
     if type(prompt := request.prompt) is Text:
         return [prompt.text]
     return [message["content"] for message in prompt.messages] if type(prompt) is Chat else []
+
+
+def _start(starts: _Starts, text: str, field: str) -> list[int]:
+    if (ids := starts[text]) is None:
+        message = f"a text has {len(text):,} characters, and next to no tokens in its first million"
+        raise RowError("limit_exceeded", message, field)
+    return ids
 
 
 def _room(request: Request, tokens: int, special: int, max_len: int) -> int | None:

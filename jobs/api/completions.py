@@ -20,6 +20,7 @@ from jobs.validation import pooled
 from protocol.errors import NON_FINITE_LOGITS
 
 _SERVER_FAULTS = ("worker_crashed", "kv_transfer_failed", "server_error", NON_FINITE_LOGITS)
+_ALIASES = {"/rerank": "/v1/rerank", "/v2/rerank": "/v1/rerank", "/score": "/v1/score"}  # vLLM's
 
 
 class CompletionRoutes:
@@ -31,13 +32,14 @@ class CompletionRoutes:
             Route("/v1/completions", self.complete, methods=["POST"]),
             Route("/v1/responses", self.complete, methods=["POST"]),
             Route("/v1/responses/{rest:path}", self.stored, methods=["GET", "POST", "DELETE"]),
-            *(Route(url, self.complete, methods=["POST"]) for url in pooled.BODIES),
+            *(Route(url, self.complete, methods=["POST"]) for url in (*pooled.BODIES, *_ALIASES)),
         ]
 
     async def complete(self, request: Request) -> Response:
         # Raw values stay unparsed, so a large body costs the event loop little.
         body = await read_json(request, dict[str, msgspec.Raw], MAX_ROW_BYTES)
-        url = request.scope["route"].path
+        path: str = request.scope["route"].path
+        url = _ALIASES.get(path, path)
         stream = None if url in pooled.BODIES else stream_options(body)
 
         async def is_over(job: Job) -> bool:

@@ -174,6 +174,18 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "mm_processor_kwargs": ({},),
     "truncation_side": ("right",),
 }
+# The same for other services and libraries, with our field for each.
+_SPELT_OTHERWISE = {
+    "embedding_type": "encoding_format",
+    "embedding_types": "encoding_format",
+    "normalize_embeddings": "normalize",
+    "normalized": "normalize",
+    "output_dimension": "dimensions",
+    "output_dimensionality": "dimensions",
+    "output_dtype": "encoding_format",
+    "raw_scores": "use_activation",
+    "truncate_dim": "dimensions",
+}
 
 
 def route(row: Json, fields: Json) -> str | None:
@@ -194,6 +206,9 @@ def refuse_if_it_matters(name: str, value: Any) -> None:
     """For a field that the row's route does not have."""
     if name in _REFUSED and value not in _REFUSED[name]:
         raise unsupported(name, f"{name}={quoted(value)} on this route")
+    if name in _SPELT_OTHERWISE and value not in ("float", ["float"]):
+        message = f"{name} is not supported; the nearest field is {_SPELT_OTHERWISE[name]}"
+        raise RowError("unsupported_parameter", message, name)
 
 
 @lru_cache(256)

@@ -17,6 +17,14 @@ def client_of(cluster):
     return openai.OpenAI(base_url=f"{cluster.url}/v1", api_key=cluster.key, max_retries=0)
 
 
+@pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank", "/rerank", "/score"])
+def test_vllms_other_paths_lead_to_the_same_routes(cluster, path):
+    body, key = {"query": "a", "queries": "a", "documents": ["b"]}, f"Bearer {cluster.key}"
+    assert httpx.post(cluster.url + path, json=body).status_code == 401
+    refused = httpx.post(cluster.url + path, json=body, headers={"Authorization": key}, timeout=180)
+    assert "cannot score pairs" in refused.json()["error"]["message"]
+
+
 def test_a_model_that_generates_says_so(cluster):
     with client_of(cluster) as client, pytest.raises(openai.BadRequestError) as refusal:
         client.embeddings.create(model="any", input="text")

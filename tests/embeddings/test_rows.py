@@ -40,6 +40,12 @@ def test_the_forms_of_input(given, prompts):
     assert [request.prompt for request in requests] == prompts
 
 
+def test_another_services_name_for_a_field_is_not_ignored():
+    failure = parse("/v1/embeddings", input="a", output_dimension=8).failure
+    assert (failure.param, failure.message.split()[-1]) == ("output_dimension", "dimensions")
+    assert parse("/v1/embeddings", input="a", output_dtype="float").payload
+
+
 @pytest.mark.parametrize(
     "row",
     [

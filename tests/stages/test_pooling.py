@@ -85,6 +85,7 @@ def test_truncation_keeps_the_start_and_the_special_tokens(bert, limit, kept):
     [
         ({"input": "town " * 79}, "context_length_exceeded", "81 tokens, and the model takes 80"),
         ({"input": LONG}, "context_length_exceeded", "truncate_prompt_tokens"),
+        ({"input": " " * 3_000_000 + "a"}, "limit_exceeded", "next to no tokens"),
         ({"input": [5, 371]}, "invalid_value", "token id 371"),
         ({"input": "a", "dimensions": 65}, "invalid_value", "the model has 64"),
         ({"input": "a", "prompt_name": "x"}, "invalid_value", "it has query, document"),
