@@ -10,20 +10,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_runtime.kernels.attention.fixed_order import LANES
+from model_runtime.kernels.attention.fp8_loop import attend_fp8, attend_fp8_in_fixed_order
 from model_runtime.kernels.attention.overlap import overlap
 from model_runtime.kernels.attention.softmax_loop import (
     Running,
     add_sinks,
     attend,
     begin,
-    blocks_at,
+    common_step,
+    finish,
     is_wide,
     is_widest,
     log2_scale,
-    weigh,
     window_start,
 )
-from model_runtime.kernels.gpu import INTERPRETED
 from model_runtime.kernels.operands import FP8, TILE_ROWS, Pages, Tiles
 
 # Tokens of KV per iteration, warps, pipeline stages, and the programs that fit on a multiprocessor
@@ -33,74 +34,52 @@ FP8_TILING = (32, 1, 4, 4)
 _WIDEST_TILING = (16, 4, 1, 2)
 _TILINGS = {64: (64, 2, 2, 4), 512: (16, 4, 2, 2)}  # for some head sizes, in 16 bits
 _FP8_TILINGS = {256: (32, 2, 2, 2), 512: (32, 2, 2, 2)}
+FIXED_FP8_STAGES = 2  # of steps that are twice as long
+_KEPT = tl.constexpr(2 * LANES.value)  # in fixed order, a head's totals and then its top
 
 
 @triton.jit
-def _attend_fp8(
-    q: tl.tensor,
-    running: Running,
-    k_ptr: tl.tensor,
-    v_ptr: tl.tensor,
-    table_ptr: tl.tensor,
-    start: tl.tensor,
-    end: tl.tensor,
-    first_visible: tl.tensor,  # None without a window
-    scale: float,
-    BLOCK_STRIDE: tl.constexpr,
-    D: tl.constexpr,
-    PAGE: tl.constexpr,
-    STEP: tl.constexpr,  # at most PAGE
-) -> Running:
-    """`attend`, in few instructions: with so few bytes to read, they are what it waits for.
+def _common_length(
+    common_ptr: tl.tensor, PAGE: tl.constexpr, STEP: tl.constexpr, FIXED_ORDER: tl.constexpr
+) -> tl.tensor:
+    common = tl.multiple_of(tl.load(common_ptr), PAGE)
+    return common // STEP * STEP if FIXED_ORDER else common
 
-    Its products are transposed: a tensor core takes 8 columns but 16 rows, and the heads are few.
-    V is transposed on its way from shared memory, which the hardware does only for 16-bit values.
-    So it is read in pairs of dimensions, and the even and odd ones are summed apart.
-    """
+
+@triton.jit
+def _keep(
+    running: Running, sums_ptr: tl.tensor, weight_ptr: tl.tensor, part: tl.tensor, real: tl.tensor
+) -> None:
+    """What `_resume` goes on from. In fixed order that is all of `running`, as it is."""
     sums, top, total = running
-    even, odd = sums.reshape(q.shape[0], D // 2, 2).split()
-    q, even, odd = q.to(tl.float16).T, even.T, odd.T  # heads are columns from here on
-    pairs_ptr, lane = v_ptr.to(tl.pointer_type(tl.uint16)), tl.arange(0, STEP)
-    k_tile = lane[:, None] * D + tl.arange(0, D)[None, :]
-    pairs_tile = lane[None, :] * (D // 2) + tl.arange(0, D // 2)[:, None]
-    totals = tl.where(lane[:, None] == 0, total[None, :], 0.0)  # added up once, at the end
-    block = blocks_at(table_ptr, start, end, PAGE, STEP)
-    for first in range(start, end, STEP):
-        inside = lane < end - first
-        if first_visible is not None:
-            inside &= lane >= first_visible - first
-        at = block.to(tl.int64) * (BLOCK_STRIDE // 2)
-        if STEP < PAGE:
-            at += first % PAGE * (D // 2)
-        block = blocks_at(table_ptr, first + STEP, end, PAGE, STEP)
-        k = tl.load(k_ptr + 2 * at + k_tile).to(tl.float16)
-        low, high = _unpack(tl.load(pairs_ptr + at + pairs_tile, inside[None, :], 0))
-        scores = tl.where(inside[:, None], tl.dot(k, q), -float("inf"))
-        weights, fade, top = weigh(scores, top, scale, 0)
-        totals = totals * fade[None, :] + weights
-        even = tl.dot(low, weights.to(tl.float16), even * fade[None, :])
-        odd = tl.dot(high, weights.to(tl.float16), odd * fade[None, :])
-    return Running(tl.interleave(even.T, odd.T), top, tl.sum(totals, 0))
+    if len(total.shape) == 2:
+        weight_ptr += part * _KEPT
+        tl.store(weight_ptr[:, None] + tl.arange(0, LANES)[None, :], total, real[:, None])
+        tl.store(weight_ptr + LANES, top, real)
+    else:
+        sums /= total[:, None]
+        tl.store(weight_ptr + part, top + tl.log2(total), real)
+    D: tl.constexpr = sums.shape[1]
+    tl.store(sums_ptr + part[:, None] * D + tl.arange(0, D)[None, :], sums, real[:, None])
 
 
 @triton.jit
-def _unpack(pairs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The FP8 values in the low and in the high bytes, as float16."""
-    if INTERPRETED:
-        low = pairs.to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
-        high = (pairs >> 8).to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
-    else:  # the same for two pairs in three instructions, where the compiler takes ten
-        low, high = tl.inline_asm_elementwise(
-            """{ .reg .b32 sorted; .reg .b16 lows, highs;
-            prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {lows, highs}, sorted;
-            cvt.rn.f16x2.e4m3x2 $0, lows; cvt.rn.f16x2.e4m3x2 $1, highs; }""",
-            constraints="=r,=r,r",
-            args=[pairs],
-            dtype=(tl.float16, tl.float16),
-            is_pure=True,
-            pack=2,
-        )
-    return low, high
+def _resume(
+    sums_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    part: tl.tensor,
+    real: tl.tensor,  # the other rows begin anew
+    D: tl.constexpr,
+    FIXED_ORDER: tl.constexpr,
+) -> Running:
+    sums = tl.load(sums_ptr + part[:, None] * D + tl.arange(0, D)[None, :], real[:, None], 0.0)
+    if FIXED_ORDER:
+        weight_ptr += part * _KEPT
+        total = tl.load(weight_ptr[:, None] + tl.arange(0, LANES)[None, :], real[:, None], 0.0)
+        top = tl.load(weight_ptr + LANES, real, -1e30)
+    else:
+        top, total = tl.load(weight_ptr + part, real, -1e30), real.to(tl.float32)
+    return Running(sums, top, total)
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -113,7 +92,7 @@ def _common_part(
     tiles_ptr: tl.tensor,
     common_ptr: tl.tensor,
     out_ptr: tl.tensor,  # [S, H, D] in float32
-    weight_ptr: tl.tensor,  # [S, H]
+    weight_ptr: tl.tensor,  # [S, H], or in fixed order [S, H, _KEPT]
     tiles: int,
     q_stride: int,
     scale: float,
@@ -124,6 +103,7 @@ def _common_part(
     BLOCK_STRIDE: tl.constexpr,
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
+    FIXED_ORDER: tl.constexpr,
 ) -> None:
     """A tile's sequences attend together to what they have in common."""
     group, row = tl.program_id(0) % G, tl.program_id(1) * ROWS + tl.arange(0, ROWS)
@@ -134,27 +114,13 @@ def _common_part(
         if count > 0:
             real, sequence = row < count * (H // G), (first + row // (H // G)).to(tl.int64)
             q = tl.load(q_ptr + (sequence * q_stride + head * D)[:, None] + dim, real[:, None], 0.0)
-            table, end = blocks_ptr + tl.load(starts_ptr + first), tl.load(common_ptr + first)
-            last = tl.zeros((ROWS,), tl.int32) + end - 1
-            sums, top, total = attend(
-                q,
-                begin(ROWS, D),
-                k,
-                v,
-                table,
-                0,
-                end,
-                last,
-                None,
-                scale,
-                BLOCK_STRIDE,
-                D,
-                PAGE,
-                STEP,
+            table = blocks_ptr + tl.load(starts_ptr + first)
+            end = _common_length(common_ptr + first, PAGE, STEP, FIXED_ORDER)
+            last, running = tl.zeros((ROWS,), tl.int32) + end - 1, begin(ROWS, D, FIXED_ORDER)
+            running = attend(
+                q, running, k, v, table, 0, end, last, None, scale, BLOCK_STRIDE, D, PAGE, STEP
             )
-            part = sequence * H + head
-            tl.store(out_ptr + part[:, None] * D + dim, sums / total[:, None], real[:, None])
-            tl.store(weight_ptr + part, top + tl.log2(total), real)
+            _keep(running, out_ptr, weight_ptr, sequence * H + head, real)
 
 
 @triton.jit(do_not_specialize=["pairs", "splits"])
@@ -184,15 +150,19 @@ def _decode(
     WINDOW: tl.constexpr,
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,  # it takes a loop of `fp8_loop`
+    FIXED_ORDER: tl.constexpr,
 ) -> None:
     unit = tl.program_id(0) if counter_ptr is None else tl.atomic_add(counter_ptr, 1, sem="relaxed")
     while unit < pairs * splits:
         split, sequence, group = unit // pairs, (unit % pairs // G).to(tl.int64), unit % G
         length = tl.load(lengths_ptr + sequence)
-        common = 0 if common_ptr is None else tl.multiple_of(tl.load(common_ptr + sequence), PAGE)
+        common = 0
+        if common_ptr is not None:
+            common = _common_length(common_ptr + sequence, PAGE, STEP, FIXED_ORDER)
         base, oldest = common, None
         if WINDOW is not None:  # a row in a tile has not outgrown it
-            base += window_start(length - 1, WINDOW, min(STEP, PAGE))
+            base += window_start(length - 1, WINDOW, STEP if FIXED_ORDER else min(STEP, PAGE))
             oldest = length - WINDOW
         span = tl.cdiv(length - base, splits * STEP) * STEP
         start = base + split * span
@@ -202,19 +172,19 @@ def _decode(
         head = group * (H // G) + tl.arange(0, ROWS)
         dim = tl.arange(0, D)[None, :]
         q = tl.load(q_ptr + sequence * q_stride + head[:, None] * D + dim, real[:, None], 0.0)
-        sums, top, total = begin(ROWS, D)
+        running = begin(ROWS, D, FIXED_ORDER)
         if common_ptr is not None:  # the first part goes on from the common one
             resumed = tl.arange(0, ROWS) < tl.where((split == 0) & (common > 0), H // G, 0)
-            sums = tl.load(
-                common_out_ptr + (sequence * H + head)[:, None] * D + dim, resumed[:, None], 0.0
-            )
-            top = tl.load(common_weight_ptr + sequence * H + head, resumed, -1e30)
-            total = resumed.to(tl.float32)
+            own = sequence * H + head
+            running = _resume(common_out_ptr, common_weight_ptr, own, resumed, D, FIXED_ORDER)
         k, v = k_ptr + group * PAGE * D, v_ptr + group * PAGE * D
         table = blocks_ptr + tl.load(starts_ptr + sequence)
-        running = Running(sums, top, total)
-        if k_ptr.dtype.element_ty == tl.float8e4nv:
-            running = _attend_fp8(
+        if TRANSPOSED and FIXED_ORDER:
+            running = attend_fp8_in_fixed_order(
+                q, running, k, v, table, start, end, oldest, scale, BLOCK_STRIDE, D, PAGE, STEP
+            )
+        elif TRANSPOSED:
+            running = attend_fp8(
                 q, running, k, v, table, start, end, oldest, scale, BLOCK_STRIDE, D, PAGE, STEP
             )
         else:
@@ -223,6 +193,7 @@ def _decode(
             running = attend(
                 q, running, k, v, table, start, end, last, first, scale, BLOCK_STRIDE, D, PAGE, STEP
             )
+        running = finish(running)
         if sinks_ptr is not None:
             in_first_part = tl.arange(0, ROWS) < tl.where(split == 0, H // G, 0)
             running = add_sinks(running, sinks_ptr + head, in_first_part)
@@ -260,10 +231,11 @@ def decode_attention(
     meanwhile: Callable[[], None] | None = None,
     window: int | None = None,
     sinks: Tensor | None = None,
+    fixed_order: bool = False,
 ) -> None:
     sequences, heads, size = q.shape
     groups, page = cache.shape[2:4]
-    splits = min(splits, 32)  # what _merge reads at once
+    splits = 1 if fixed_order else min(splits, 32)  # what _merge reads at once
     parts, weights = out, None
     if splits > 1:
         parts = q.new_empty((sequences, heads, splits, size), dtype=torch.float32)
@@ -271,7 +243,8 @@ def decode_attention(
     common: tuple[Tensor | None, ...] = (None, None, None)
     if tiles is not None:
         sums = q.new_empty(q.shape, dtype=torch.float32)
-        common = (tiles.common, sums, sums.new_empty(sequences, heads))
+        kept = sums.new_empty(sequences, heads, _KEPT.value if fixed_order else 1)
+        common = (tiles.common, sums, kept)
         # A graph's list has room for tiles of two rows, and is mostly empty.
         programs = min(len(tiles.rows), triton.cdiv(2 * sequences, TILE_ROWS)) * groups
         tile_rows = 32 if size > 256 else 64
@@ -291,20 +264,20 @@ def decode_attention(
             D=size,
             PAGE=page,
             BLOCK_STRIDE=cache.stride(1),
-            STEP=16 if is_widest(q) else 32 if is_wide(q) else 64,
+            STEP=common_step(q),
             ROWS=tile_rows,
+            FIXED_ORDER=fixed_order,
             num_warps=8 if size > 256 else 4,
             num_stages=1 if is_widest(q) else 2,
         )
-    step, warps, stages, density = _WIDEST_TILING if is_widest(q) else TILING
-    if size in _TILINGS and q.element_size() == 2:
-        step, warps, stages, density = _TILINGS[size]
-    rows = max(16, triton.next_power_of_2(heads // groups))  # a tensor core's height
-    if rows > 32 and is_wide(q):
-        step = min(step, 32)  # leaves shared memory for the queries
-    if cache.dtype == FP8:
-        step, warps, stages, density = _FP8_TILINGS.get(size, FP8_TILING)
-        step, rows = min(step, page), max(8, triton.next_power_of_2(heads // groups))
+    transposed = cache.dtype == FP8
+    if fixed_order:  # see `even_first` and `attend_fp8_in_fixed_order`
+        transposed &= 32 <= size <= 256 and 32 <= common_step(q) <= 2 * page
+    # A tensor core's width or height.
+    rows = max(8 if transposed else 16, triton.next_power_of_2(heads // groups))
+    step, warps, stages, density = _tiling(q, page, rows, transposed)
+    if fixed_order:
+        step, stages = common_step(q), FIXED_FP8_STAGES if transposed else stages
 
     def launch(programs: int, counter: Tensor | None) -> None:
         _decode[(programs,)](
@@ -329,6 +302,8 @@ def decode_attention(
             WINDOW=window,
             STEP=step,
             ROWS=rows,
+            TRANSPOSED=transposed,
+            FIXED_ORDER=fixed_order,
             num_warps=warps,
             num_stages=stages,
         )
@@ -341,3 +316,16 @@ def decode_attention(
             meanwhile()
     if splits > 1:
         _merge[(sequences * heads,)](parts, weights, out, splits, size)
+
+
+def _tiling(q: Tensor, page: int, rows: int, transposed: bool) -> tuple[int, int, int, int]:
+    size = q.shape[2]
+    step, warps, stages, density = _WIDEST_TILING if is_widest(q) else TILING
+    if transposed:
+        step, warps, stages, density = _FP8_TILINGS.get(size, FP8_TILING)
+        return min(step, page), warps, stages, density
+    if size in _TILINGS and q.element_size() == 2:
+        step, warps, stages, density = _TILINGS[size]
+    if rows > 32 and is_wide(q):
+        step = min(step, 32)  # leaves shared memory for the queries
+    return step, warps, stages, density

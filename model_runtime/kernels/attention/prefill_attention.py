@@ -5,17 +5,22 @@ come from the paged cache, or from a flat copy of it, which Hopper's tensor copy
 and which needs no converting from FP8.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from model_runtime.kernels.attention.fixed_order import even_first
 from model_runtime.kernels.attention.softmax_loop import (
     Running,
     add_sinks,
+    add_weights,
     attend,
     begin,
     blocks_at,
+    common_step,
+    finish,
     is_wide,
     is_widest,
     log2_scale,
@@ -59,6 +64,7 @@ def _flatten(
     BLOCK_STRIDE: tl.constexpr,
     PIECE: tl.constexpr,
     WINDOW: tl.constexpr,
+    FIXED_FP8: tl.constexpr,  # FP8 KV is summed in fixed order
 ) -> None:
     piece, group = tl.program_id(0) // G, tl.program_id(0) % G
     sequence, lane = tl.load(owners_ptr + piece), tl.arange(0, PIECE)
@@ -79,7 +85,8 @@ def _flatten(
         :, None
     ] + dim
     out = out_ptr + (((piece * PIECE + lane).to(tl.int64) * 2 * G + group) * D)[:, None] + dim
-    tl.store(out, tl.load(k_ptr + at, inside, 0.0).to(out_ptr.dtype.element_ty))
+    k = tl.load(k_ptr + at, inside, 0.0).to(out_ptr.dtype.element_ty)
+    tl.store(out, even_first(k) if FIXED_FP8 else k)
     tl.store(out + G * D, tl.load(v_ptr + at, inside, 0.0).to(out_ptr.dtype.element_ty))
 
 
@@ -110,7 +117,7 @@ def _attend_flat(
         if first_visible is not None:
             scores = tl.where(lane >= (first_visible - first)[:, None], scores, -float("inf"))
         weights, fade, top = weigh(scores, top, scale)
-        total = total * fade + tl.sum(weights, 1)
+        total = add_weights(total, fade, weights)
         v = flat.load([row + first, v_column])
         sums = tl.dot(weights.to(v.dtype), v, sums * fade[:, None])
     return Running(sums, top, total)
@@ -144,6 +151,7 @@ def _prefill(
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
     VALUES: tl.constexpr,  # the dimensions of V that a program sums
+    FIXED_ORDER: tl.constexpr,
 ) -> None:
     # Sequence s owns the tiles from query_starts[s] // TOKENS + s on. The last tiles see the most,
     # so they start first.
@@ -175,13 +183,14 @@ def _prefill(
     end, last = before + tl.minimum(offset + TOKENS, count), before + token
     inner, first = 0, None  # from `inner` to the diagonal, every row sees every token
     if WINDOW is not None:
-        edge = window_start(before + offset, WINDOW, min(STEP, PAGE) if flat is None else STEP)
+        ALIGNMENT: tl.constexpr = STEP if FIXED_ORDER or flat is not None else min(STEP, PAGE)
+        edge = window_start(before + offset, WINDOW, ALIGNMENT)
         diagonal, first = tl.maximum(diagonal, edge), last - WINDOW + 1
         inner = tl.minimum(tl.cdiv(tl.maximum(end - WINDOW, 0), STEP) * STEP, diagonal)
     if reach_ptr is not None:
         last = tl.load(reach_ptr + query_start + tl.minimum(token, end - before - 1))
         end = tl.max(last) + 1
-    running = begin(ROWS, VALUES)
+    running = begin(ROWS, VALUES, FIXED_ORDER)
     if flat is None:
         k, v, table = k_ptr + group * PAGE * D, v_ptr + group * PAGE * D, blocks_ptr + start
         if WINDOW is not None:
@@ -210,11 +219,14 @@ def _prefill(
     else:
         rest, at = None, (start, group * D, (G + group) * D + part)
         if PARTS > 1:
-            rest = tl.load(q_ptr + q_row * q_stride + column + VALUES, real, 0.0)
+            rest = tl.load(q_ptr + q_row * q_stride + column + VALUES, real, 0.0).to(flat.dtype)
+        if FIXED_ORDER and k_ptr.dtype.element_ty == tl.float8e4nv:
+            q = (q if PARTS > 1 else even_first(q)).to(tl.float16)
         if WINDOW is not None:
             running = _attend_flat(q, rest, running, flat, at, edge, inner, None, first, scale)
         running = _attend_flat(q, rest, running, flat, at, inner, diagonal, None, None, scale)
         running = _attend_flat(q, rest, running, flat, at, diagonal, end, last, first, scale)
+    running = finish(running)
     if sinks_ptr is not None:
         running = add_sinks(running, sinks_ptr + head, row < ROWS)
     sums, _, total = running
@@ -231,15 +243,20 @@ def prefill_attention(
     window: int | None = None,
     sinks: Tensor | None = None,
     reach: Tensor | None = None,
+    fixed_order: bool = False,
 ) -> None:
     tokens, heads, size = q.shape
     groups, page = cache.shape[2:4]
     sequences = len(pages.lengths)
     step, warps, stages, rows, registers = _tiling(q, cache, flat is not None)
+    if fixed_order:
+        step, stages = common_step(q), min(stages, 2)
     copy, values = None, size
     if flat is not None:
         pieces, values = len(flat.owners), min(size, _MOST_VALUES)
-        kv = q.new_empty(pieces * FLAT_PIECE, 2 * groups * size)
+        fixed_fp8 = fixed_order and cache.dtype == FP8  # which the other kernels take as float16
+        dtype = torch.float16 if fixed_fp8 else q.dtype
+        kv = q.new_empty(pieces * FLAT_PIECE, 2 * groups * size, dtype=dtype)
         _flatten[(pieces * groups,)](
             cache[0],
             cache[1],
@@ -253,6 +270,7 @@ def prefill_attention(
             cache.stride(1),
             FLAT_PIECE,
             window,
+            fixed_fp8,
             num_warps=max(4, size // 32),
         )
         copy = TensorDescriptor.from_tensor(kv, [step, values])
@@ -281,6 +299,7 @@ def prefill_attention(
         STEP=step,
         ROWS=rows,
         VALUES=values,
+        FIXED_ORDER=fixed_order,
         num_warps=warps,
         num_stages=stages,
         maxnreg=registers,

@@ -74,6 +74,16 @@ def prefill(*shape, flat=False, window=None, images=False):
     KERNELS.prefill_attention(q, cache, pages, ints(17), q, layout, window, reach=reach)
 
 
+def fixed_order(*shape, flat=False, window=None):
+    """The three kernels that must agree. With a window they have sinks too."""
+    q, cache, pages = _paged(*shape)
+    tiles, layout = Tiles(ints(8, 2), ints(16)), Flat(ints(16), ints(16)) if flat else None
+    options = {"window": window, "sinks": window and q[0, :, 0], "fixed_order": True}
+    if not flat:
+        KERNELS.decode_attention(q, cache, pages, 1, q, tiles, **options)
+    KERNELS.prefill_attention(q, cache, pages, ints(17), q, layout, **options)
+
+
 def probe(*shape):
     q, cache, _ = _paged(*shape)
     masses = SPARSE.probe(Chunk(q, cache, ints(16), 256))
