@@ -5,10 +5,12 @@ import os
 import sys
 import threading
 from datetime import timedelta
+from functools import reduce
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import functional as F
 
 from protocol.config import Config, Placement
 from protocol.errors import UsageError
@@ -32,13 +34,25 @@ class TensorParallel:
             torch.cuda.set_device(self.device)
         # NCCL refuses two ranks on one GPU. gloo goes through the host, which no graph can hold.
         self.capturable = cuda and len(set(placement.devices)) == self.size
+        # An all-reduce orders its terms by the size of the message, which two terms cannot show.
+        self._sums_by_rank = config.reproducible and self.size > 2
         if self.size > 1:
             self._join(rendezvous, max(config.startup_timeout, config.step_timeout))
 
     def sum(self, x: Tensor) -> Tensor:
+        if self._sums_by_rank:
+            return self._sum_by_rank(x)
         if self.size > 1:
             dist.all_reduce(x)
         return x
+
+    def _sum_by_rank(self, x: Tensor) -> Tensor:
+        """Each rank adds up one part of everyone's terms, from the first rank's to the last's."""
+        own = F.pad(x.flatten(), (0, -x.numel() % self.size)).view(self.size, -1)
+        terms = torch.empty_like(own)
+        dist.all_to_all_single(terms, own)
+        dist.all_gather(list(own), reduce(torch.add, terms.float()).to(x.dtype))
+        return own.flatten()[: x.numel()].view_as(x)
 
     def least(self, value: int) -> int:
         values = torch.tensor([value], device=self.device)

@@ -15,6 +15,7 @@ from model_specs.families import FAMILIES
 from model_specs.families.base import Family
 from model_specs.formats.four_bit import ALIGNMENT
 from model_specs.formats.quantization import StoredFormat, stored_format
+from model_specs.reproducible import check_reproducible
 from model_specs.rope import contexts
 from model_specs.spec import AttentionSpec, LayerSpec, ModelSpec, WeightFormat
 from model_specs.tasks import is_scorer, require_family, with_task
@@ -40,6 +41,8 @@ def load_spec(config: Config, *, sparse_search: bool = False) -> ModelSpec:
             f"model {files.base.name} has code of its own, which is never run, and which may pool "
             "or attend in another way; --model-code native runs it as its model_type says"
         )
+    if config.reproducible:
+        check_reproducible(config, spec)
     return spec
 
 

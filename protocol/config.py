@@ -1,5 +1,7 @@
 """The one config, built once and passed whole from the launcher down to the model."""
 
+from calendar import timegm
+from datetime import date
 from typing import Annotated, Literal
 
 import msgspec
@@ -90,6 +92,12 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     images: Annotated[
         bool, _about("Keep memory for the vision tower, if the model has one, and take images.")
     ] = True
+    reproducible: Annotated[
+        bool, _about("Give a row the same answer, to the bit, whatever else is in the job.")
+    ] = False
+    template_date: Annotated[
+        date | None, _about("The date that a chat template prints, instead of the job's own.")
+    ] = None
 
     # The pools
     prefill: Annotated[Count | None, _about("Groups in the prefill pool.")] = None
@@ -158,6 +166,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     step_timeout: Annotated[
         Seconds, _about("A busy group is dead after this long without a step.")
     ] = 300.0
+
+    def template_time(self, now: float) -> int:
+        """The Unix time whose date a chat template prints, in UTC."""
+        return timegm(self.template_date.timetuple()) if self.template_date else int(now)
 
 
 class Placement(msgspec.Struct, frozen=True, kw_only=True):

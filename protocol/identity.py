@@ -46,6 +46,8 @@ COMPARED_BY: dict[str, Check] = {
     "sparse_patterns": EVERYONE,  # by the file's patterns; `up` only sees whether there is one
     "sparse_min_tokens": EVERYONE,  # while there are patterns
     "images": Check.FINISHED_RUN | Check.RUN,  # without it, rows with images fail
+    "reproducible": EVERYONE,  # and with it the TP size; the handshake also compares the device
+    "template_date": Check.FINISHED_RUN | Check.RUN,  # a job's rows get it at intake
     "prefill": Check.FINISHED_RUN,
     "decode": Check.FINISHED_RUN,
     "prefill_tp": Check.FINISHED_RUN,
@@ -91,7 +93,7 @@ _FIRST_SETTINGS = """
 
 def precision(config: Config) -> str:
     """What `up` compares beside the fingerprint. One job's answers never mix two of these."""
-    return _describe(_seen_by(Check.UP, config))
+    return _describe(Check.UP, config)
 
 
 def resume_key(input_sha256: str, fingerprint: str, config: Config) -> str:
@@ -99,8 +101,8 @@ def resume_key(input_sha256: str, fingerprint: str, config: Config) -> str:
 
     The caller adds the contents of the pattern and plugin files.
     """
-    config = _seen_by(Check.RUN, config)
-    settings = (config.model, _describe(config), config.max_model_len, config.plugin)
+    seen = _seen_by(Check.RUN, config)
+    settings = (seen.model, _describe(Check.RUN, config), seen.max_model_len, seen.plugin)
     digest = hashlib.sha256(msgspec.json.encode([input_sha256, fingerprint, settings]))
     return digest.hexdigest()[:24]
 
@@ -121,6 +123,7 @@ def group_identity(
     fp8: bool,
     sparse: str | None,
     block_layout: str,
+    hardware: str = "",
 ) -> Identity:
     """What the handshake compares.
 
@@ -129,6 +132,8 @@ def group_identity(
     """
     config = _seen_by(Check.HANDSHAKE, config)
     arithmetic = [dtype, "fp8" if fp8 else None, sparse, *_later_settings(config)]
+    if config.reproducible:
+        arithmetic.append(hardware)
     return Identity(
         model=fingerprint,
         dtype=" with ".join(filter(None, arithmetic)),
@@ -153,11 +158,14 @@ def _later_settings(config: Config) -> list[str]:
     ]
 
 
-def _describe(config: Config) -> str:
+def _describe(check: Check, config: Config) -> str:
+    tp, config = max(config.tp, config.prefill_tp, config.decode_tp), _seen_by(check, config)
     dtype = "float32" if (config.dtype, config.device) == ("auto", "cpu") else config.dtype
     parts = [f"plugin {plugin}" for plugin in config.plugin]
     if config.sparse_patterns:
         parts.append(f"sparse prefill past {config.sparse_min_tokens} tokens")
     parts += _later_settings(config)
+    if config.reproducible:
+        parts.append(f"tp {tp}")
     parts += [f"dtype {dtype}", f"quantization {config.quantization or 'off'}"]
     return f"{', '.join(parts)} and kv_dtype {config.kv_dtype}"

@@ -69,7 +69,8 @@ class PromptRoutes:
         return await anyio.to_thread.run_sync(lambda: reply(work()), limiter=self._thread)
 
     def _tokenize(self, body: Json) -> Json:
-        tokenizer, now = load_tokenizer(self._service.config), int(time.time())
+        config = self._service.config
+        tokenizer, now = load_tokenizer(config), config.template_time(time.time())
         special, spelled = _flag(body, "add_special_tokens"), _flag(body, "return_token_strs")
         prompt = self._prompt(body)
         # As in a job, a text gets BOS and a chat does not, unless the request says otherwise.

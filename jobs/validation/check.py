@@ -70,7 +70,13 @@ def check(config: Config, path: Path) -> Report:
     require_media_root(config)
     # The database is a temporary file, which SQLite removes.
     with closing(sqlite3.connect("")) as db, checking_images(config) as (sources, read_image):
-        parser = RowParser(config.model, 0, int(time.time()), sampling_defaults(config), read_image)
+        parser = RowParser(
+            config.model,
+            0,
+            config.template_time(time.time()),
+            sampling_defaults(config),
+            read_image,
+        )
         checker, rows = _Checker(config, db), read_rows(path, config.max_job_bytes)
         for number, raw in enumerate(sources.ahead(rows, lambda row: sources_in(row.value)), 1):
             checker.add(parser.parse(number, raw))

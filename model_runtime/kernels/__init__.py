@@ -1,9 +1,12 @@
 """The operations that a step is made of: Triton kernels, and their references in PyTorch."""
 
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from model_runtime.kernels.operands import Activations, Quantized, Routing
 from model_runtime.kernels.reference import attention as reference_attention
@@ -19,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Kernels(NamedTuple):
-    """Each field's signature and meaning are those of the function of its name in `reference`."""
+    """Each function's signature and meaning are those of its namesake in `reference` or torch."""
 
     quantize: Callable[..., Quantized]
     add_rms_norm: Callable[..., tuple[Activations, Tensor]]
@@ -41,6 +44,10 @@ class Kernels(NamedTuple):
     sample: Callable[..., Tensor]
     encoder_attention: Callable[..., Tensor]
     add_layer_norm: Callable[..., Tensor]
+    linear: Callable[..., Tensor] = F.linear
+    elementwise: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor] = operator.call  # f(x)
+    in_triton: bool = False
+    fixed_order: bool = False  # a token's results do not depend on the rest of its step
 
 
 REFERENCE = Kernels(
@@ -101,6 +108,7 @@ def triton_kernels() -> Kernels:
         sampling.sample,
         encoder.encoder_attention,
         encoder.add_layer_norm,
+        in_triton=True,
     )
 
 

@@ -1,5 +1,6 @@
 """What kernels and their references take and give. T is tokens, and S sequences."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from model_specs.spec import DeltaNetSpec
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 TILE_ROWS = 16
 FLAT_PIECE = 64
+FEWEST_FP8_ROWS = 64  # Hopper takes a lower tile with an instruction that rounds in another way
 FEW_TOKENS = 64  # up to which a step has kernels of its own, on Hopper in FP8
 L2_EPS = 1e-6  # of the norm of DeltaNet's queries and keys
 
@@ -32,6 +34,7 @@ class Quantized(NamedTuple):
 
 
 Activations = Tensor | Quantized
+Product = Callable[..., Tensor]  # with the signature of torch's `linear`
 
 
 class NormOutput(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from model_runtime.kernels import REFERENCE, sparse_kernels
+from model_runtime.kernels import sparse_kernels
 from model_runtime.kernels.operands import Activations, Rounding
 from model_runtime.layers.build import Build
 from model_runtime.layers.linear import Linear, column_parallel, pick_tokens, row_parallel
@@ -62,12 +62,13 @@ class Attention(PagedAttention):
         self._cos_sin, self._eps = cos_sin, build.spec.norm_eps
         self._norm_offset = build.spec.norm_offset
         self._q_scale = 1.0 if spec.scale is None else spec.scale * size**0.5
-        self._skips_queries = build.fused  # in the projection of tokens that need no attention
+        # In the projection of tokens that need no attention. That takes other kernels for K and V.
+        self._skips_queries = build.fused and not build.kernels.fixed_order
         self.prefill: Callable[[Chunk], Tensor] | None = None  # a plugin's, for every chunk
         self.sparse: SparsePrefill | None = None
         if build.patterns:
             patterns = build.patterns[index]
-            kernels = sparse_kernels(triton=build.kernels is not REFERENCE)
+            kernels = sparse_kernels(triton=build.kernels.in_triton)
             self.sparse = SparsePrefill([patterns[n] for n in self.heads.query], kernels, tp.device)
 
     @property

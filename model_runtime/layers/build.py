@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from model_runtime.kernels import REFERENCE, Kernels
+from model_runtime.kernels import Kernels
 from model_runtime.tensor_parallel import TensorParallel
 from model_runtime.weights.declared import NumberFormat
 from model_runtime.weights.formats import FORMATS
@@ -30,8 +30,13 @@ class Build(NamedTuple):
 
     @property
     def on_hopper(self) -> bool:
-        return self.kernels is not REFERENCE and torch.cuda.get_device_capability() == (9, 0)
+        return self.kernels.in_triton and torch.cuda.get_device_capability() == (9, 0)
 
     @property
     def alignment(self) -> int:
         return self.format.alignment(self.tp.device)
+
+    @property
+    def repacks(self) -> bool:
+        """Whether matrices may take a layout whose products round by the number of tokens."""
+        return self.fused and not self.kernels.fixed_order

@@ -5,7 +5,6 @@ T is the step's tokens, H this rank's heads, and V the size of a value.
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from model_runtime.kernels.operands import Activations, DeltaWeights, Quantized, Rounding, Segments
 from model_runtime.layers.build import Build
@@ -68,7 +67,7 @@ class DeltaNet(Weighted):
         exact = x.exact if isinstance(x, Quantized) else x
         assert exact is not None
         qkv, z = self.in_proj(x).tensor_split([self.conv.shape[1]], dim=1)
-        gates = F.linear(exact, self.gates)
+        gates = self.kernels.linear(exact, self.gates)
         out = z.new_empty(len(z), len(self.heads), self.spec.value_size)
         if inputs.graph_break is not None:
             inputs.graph_break(self.attend, (qkv, gates), cache, out)

@@ -84,14 +84,15 @@ class Experts(Weighted):
         routed = x
         if gate_up.in_fp8 and not isinstance(x, Quantized):
             routed = self.kernels.quantize(x, self._rounding)
-        logits = nn.functional.linear(router_input, self.router, self.router_bias)
+        logits = self.kernels.linear(router_input, self.router, self.router_bias)
         routing = self.kernels.route(
             logits, spec.top_k, spec.renormalize, self.counts, self.output_scale
         )
         term = self.kernels.experts(routed, routing, gate_up, down, spec.activation)
         if self.shared_expert is not None:
             assert self.shared_gate is not None
-            weights = nn.functional.linear(router_input, self.shared_gate).sigmoid_()
+            gates = self.kernels.linear(router_input, self.shared_gate)
+            weights = self.kernels.elementwise(torch.sigmoid, gates)
             term.addcmul_(self.shared_expert.term(x), weights)
         return self.tp.sum(term)
 

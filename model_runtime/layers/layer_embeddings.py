@@ -3,6 +3,8 @@
 T is tokens, L layers and P the vectors' size. But for the table, every rank has all of it.
 """
 
+from functools import partial
+
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -28,16 +30,17 @@ class LayerEmbeddings(Weighted):
             projection=Weight([projection]),
             norm=Weight([Shard("model.per_layer_projection_norm.weight", (size,))]),
         )
-        self._spec, self._vocabulary = spec, vocabulary
+        self._spec, self._vocabulary, self._linear = spec, vocabulary, build.kernels.linear
 
     def forward(self, tokens: Tensor, embedded: Tensor) -> Tensor:
         """[T, L, P], from the table and from the tokens' usual embeddings."""
         spec, size = self._spec, len(self.norm)
         own = self._vocabulary.look_up(self.table, tokens).view(len(tokens), -1, size)
-        projected = F.linear(embedded, self.projection).view_as(own).mul_(spec.hidden_size**-0.5)
-        return (
-            rms_norm(projected, self.norm, spec.norm_eps).add_(own, alpha=size**0.5).mul_(2**-0.5)
+        projected = (
+            self._linear(embedded, self.projection).view_as(own).mul_(spec.hidden_size**-0.5)
         )
+        normed = rms_norm(projected, self.norm, spec.norm_eps)
+        return normed.add_(own * size**0.5).mul_(2**-0.5)
 
 
 class LayerEmbeddingGate(Weighted):
@@ -51,8 +54,10 @@ class LayerEmbeddingGate(Weighted):
             projection=Weight([Shard(f"{layer}.per_layer_projection.weight", (hidden, size))]),
         )
         self.norm = Norm(build, f"{layer}.post_per_layer_input_norm")
+        self._kernels = build.kernels
 
     def forward(self, x: Tensor, vectors: Tensor) -> Tensor:
         """What the layer's `vectors` [T, P] add to the residual stream x, before `norm`."""
-        gated = F.gelu(F.linear(x, self.gate), approximate="tanh").mul_(vectors)
-        return F.linear(gated, self.projection)
+        kernels, gelu = self._kernels, partial(F.gelu, approximate="tanh")
+        gated = kernels.elementwise(gelu, kernels.linear(x, self.gate)).mul_(vectors)
+        return kernels.linear(gated, self.projection)

@@ -33,6 +33,7 @@ class Linear(Weighted):
             weight=Weight(shards, build.format), bias=Weight(biases) if biases else None
         )
         self.kernels, self.format, self._fused = build.kernels, build.format, build.fused
+        self._repacks = build.repacks
         self.is_padded = any(any(shard.padding) for shard in shards)
         self._input_padding = shards[0].padding if self.is_padded and shards[0].dim == -1 else None
         self._outputs: Tensor | None = None  # the rows of the weight that are not padding
@@ -47,7 +48,7 @@ class Linear(Weighted):
         return self.format.rounding if self._fused and not self._input_padding else None
 
     def loaded(self) -> None:
-        if self._fused and not self.is_padded and can_pack(self.weight):
+        if self._repacks and not self.is_padded and can_pack(self.weight):
             self._packed = PackedWeight(self.weight)
             del self.weight
 

@@ -42,7 +42,7 @@ class Mlp(Weighted):
             gate_up = self.gate_up_proj
             assert not isinstance(gate_up.weight_scale, GroupScales)
             self._gated_product = gated_product(
-                gate_up.weight, gate_up.weight_scale, self._activation
+                gate_up.weight, gate_up.weight_scale, self._activation, self.kernels.fixed_order
             )
 
     def forward(self, x: Activations) -> Tensor:

@@ -8,7 +8,6 @@ from functools import cache
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from model_runtime.layers.attention import Attention
 from model_runtime.layers.build import Build
@@ -42,7 +41,7 @@ class Model(Weighted):
         super().__init__(embed_tokens=embeddings, lm_head=head if has_head else None)
         self.spec, self.tp, self.vocabulary, self._share = spec, tp, share.words, share
         self._kernels = build.kernels
-        self._fused, self._embedding_factor = build.fused, spec.multipliers.embedding
+        self._repacks, self._embedding_factor = build.repacks, spec.multipliers.embedding
         self._tables: list[Tensor] = []  # a model with M-RoPE has only one
 
         @cache  # layers with the same RoPE share a table
@@ -78,7 +77,7 @@ class Model(Weighted):
     def loaded(self) -> None:
         if self.spec.multipliers.embedding_in_dtype:
             self._embedding_factor = self.embed_tokens.new_tensor(self._embedding_factor).item()
-        if self._fused and self.spec.generates and can_pack(self._head):
+        if self._repacks and self.spec.generates and can_pack(self._head):
             self._packed_head, self.lm_head = PackedWeight(self._head), None
 
     def forward(self, tokens: Tensor, inputs: Inputs, pools: list[Tensor]) -> Tensor:
@@ -109,9 +108,9 @@ class Model(Weighted):
         return _times(x, self._embedding_factor)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        cap = self.spec.multipliers.logit_cap
+        cap, packed = self.spec.multipliers.logit_cap, self._packed_head
         hidden = _times(hidden, self.spec.multipliers.logits / (cap or 1))
-        logits = self._packed_head(hidden) if self._packed_head else F.linear(hidden, self._head)
+        logits = packed(hidden) if packed else self._kernels.linear(hidden, self._head)
         if cap:
             self._kernels.cap_logits(logits, cap)
         return self.tp.join_columns(logits)[:, : self.spec.vocab_size]

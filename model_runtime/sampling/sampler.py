@@ -51,7 +51,8 @@ class Sampler:
         scored = [i for i, draw in enumerate(draws) if draw.sampling.logprobs is not None]
         for part, at in self._parts(scored, device):
             alternatives = max(draws[i].sampling.logprobs or 0 for i in part)
-            scores.append((part, score(logits[source[at]], tokens[at], alternatives)))
+            own = score(logits[source[at]], tokens[at], alternatives, self._kernels.fixed_order)
+            scores.append((part, own))
         return Drawn(tokens, source, scores)
 
     def _parts(self, numbers: list[int], device: torch.device) -> list[tuple[list[int], Tensor]]:

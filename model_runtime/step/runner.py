@@ -13,9 +13,8 @@ from torch import Tensor
 
 from model_runtime.cache.memory import describe_device, pool_pages, pool_tokens
 from model_runtime.cache.pool import KvPool, PoolShapes, StatePool
-from model_runtime.kernels import REFERENCE, Kernels, triton_kernels
+from model_runtime.kernels import Kernels
 from model_runtime.kernels.operands import FEW_TOKENS, FP8
-from model_runtime.kernels.self_test import kernel_problem
 from model_runtime.models.decoder import Model
 from model_runtime.sampling.sampler import Drawn
 from model_runtime.sampling.scores import DeviceScores, score
@@ -32,6 +31,8 @@ from model_runtime.step.inputs import (
     table_sizes,
     upload,
 )
+from model_runtime.step.invariance import check_invariance
+from model_runtime.step.kernel_choice import choose_kernels
 from model_runtime.step.piecewise import PiecewiseGraphs
 from model_runtime.tensor_parallel import TensorParallel
 from model_runtime.vision.encoder import ImagePart
@@ -63,8 +64,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_STATE_SIZES = {16, 32, 64, 128}
-
 
 class Forward(NamedTuple):
     logits: Tensor  # [sequences, vocabulary]
@@ -82,7 +81,7 @@ def settle(
     dtype: torch.dtype = getattr(torch, choose_dtype(config, spec, device))
     check_fits(config, spec, tp.size, device)
     sizes = step_sizes(config, spec, tp.size, device)
-    return spec, dtype, sizes, _choose_kernels(spec, tp, dtype)
+    return spec, dtype, sizes, choose_kernels(config, spec, tp, dtype)
 
 
 class Runner:
@@ -129,10 +128,7 @@ class Runner:
         self._shifts: Tensor | None = None  # their positions from their places, once they have
         self._graphs: DecodeGraphs | None = None
         self._pieces: PiecewiseGraphs | None = None
-        self._on_hopper = self.kernels is not REFERENCE and torch.cuda.get_device_capability() == (
-            9,
-            0,
-        )
+        self._on_hopper = self.kernels.in_triton and torch.cuda.get_device_capability() == (9, 0)
         self._flat_room = 0
 
     def prepare(self) -> None:
@@ -154,10 +150,12 @@ class Runner:
         self.pages = tp.least(pool_pages(config, self.placement, tp.device, self._shapes, reserve))
         self.pools = self._shapes.allocate(self.pages, tp.device)
         self._caches = [x.records if isinstance(x, StatePool) else x.data for x in self.pools]
-        if self.kernels is not REFERENCE:
+        if self.kernels.in_triton:
             if tp.capturable:
                 self._capture_graphs()
             self._compile_kernels()
+        if config.reproducible:
+            check_invariance(self)
         if tp.device.type == "cuda":
             # Torch keeps this and cuts each step's tensors from it. Otherwise a growing batch asks
             # the driver for memory in step after step, and waits for the device each time.
@@ -349,32 +347,5 @@ class Runner:
         targets = upload(torch.tensor(scoring.targets).numpy(), self.tp.device)
         rows = hidden[scoring.first_token : scoring.first_token + len(targets)]
         parts = [slice(at, at + COPIED_ROWS) for at in range(0, len(rows), COPIED_ROWS)]
-        return [score(self.model.logits(rows[p]), targets[p], scoring.alternatives) for p in parts]
-
-
-def _choose_kernels(spec: ModelSpec, tp: TensorParallel, dtype: torch.dtype) -> Kernels:
-    if tp.device.type != "cuda":
-        return REFERENCE
-    if odd := spec.head_sizes - {16, 32, 64, 128, 256, 512}:
-        log.warning("no Triton kernels for head size %d: this is slow", min(odd))
-    elif odd := {n for x in spec.recurrences for n in (x.key_size, x.value_size)} - _STATE_SIZES:
-        log.warning("no Triton kernels for recurrent heads of size %d: this is slow", min(odd))
-    elif 512 in spec.head_sizes and dtype.itemsize > 2:
-        log.warning("no Triton kernels for head size 512 in %s: this is slow", dtype)
-    elif spec.has_experts and spec.hidden_size % 16:
-        log.warning(
-            "no Triton kernels for experts of hidden size %d: this is slow", spec.hidden_size
-        )
-    elif _triton_works(spec, tp, dtype):
-        return triton_kernels()
-    return REFERENCE
-
-
-def _triton_works(spec: ModelSpec, tp: TensorParallel, dtype: torch.dtype) -> bool:
-    """Triton supports Ampere and later. On an older GPU, such as a T4, its kernels are tried."""
-    problem = None
-    if torch.cuda.get_device_capability(tp.device) < (8, 0):
-        problem = kernel_problem(triton_kernels(), tp.device, dtype, max(spec.head_sizes))
-    if problem:
-        log.warning("taking the slow reference kernels on this GPU, since %s", problem)
-    return bool(tp.least(int(problem is None)))  # the ranks must capture graphs alike
+        count, fixed_order = scoring.alternatives, self.kernels.fixed_order
+        return [score(self.model.logits(rows[p]), targets[p], count, fixed_order) for p in parts]

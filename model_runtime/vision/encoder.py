@@ -82,6 +82,8 @@ class ImageEncoder:
 
     def _batches(self, images: "dict[bytes, Pixels]") -> "Iterator[dict[bytes, Pixels]]":
         most = TOWER_BATCH // self._vision.tower.patches_per_token
+        if self._config.reproducible:  # one at a time, since the tower rounds by its batch
+            most = 0
         batch: dict[bytes, Pixels] = {}
         tokens = 0
         for digest, pixels in images.items():

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 import typer
-from msgspec.inspect import BoolType, FloatType, IntType, LiteralType, VarTupleType
+from msgspec.inspect import BoolType, DateType, FloatType, IntType, LiteralType, VarTupleType
 
 from protocol.config import Config
 from splitbatch._launch.settings import bare_type, flag, load_config
@@ -84,6 +84,8 @@ def _option(name: str) -> Any:
             metavar = "|".join(map(str, choices))
         case IntType():
             metavar = "N"
+        case DateType():
+            metavar = "YYYY-MM-DD"
         case FloatType():
             metavar = "SECONDS"
             default = f"{default:g}"

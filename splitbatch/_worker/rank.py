@@ -31,7 +31,9 @@ class Rank:
         """`reply` reaches rank 0, from any thread."""
         config, placement, self._reply = start.config, start.placement, reply
         torch.set_grad_enabled(False)
-        if placement.threads:
+        if config.reproducible and "cpu" in placement.devices:
+            torch.set_num_threads(1)  # several would share some sums, by their number
+        elif placement.threads:
             torch.set_num_threads(placement.threads)
         log.info("joining the group as rank %d of %d", start.rank, placement.tp)
         tp = TensorParallel(config, placement, start.rank, start.rendezvous)
@@ -52,6 +54,7 @@ class Rank:
             fp8=self.runner.spec.fp8,
             sparse=sparse_settings(config),
             block_layout=layout_of(pools),
+            hardware=f"tp {tp.size} on {_kind_of(tp.device)}",
         )
         self._threads = CpuThreads() if tp.device.type == "cpu" else None
         self.address = None
@@ -92,3 +95,9 @@ def _runner_type(spec: ModelSpec) -> type[Runner | EncoderRunner]:
     if spec.encoder:
         return EncoderRunner
     return PoolingRunner if spec.pooling else Runner
+
+
+def _kind_of(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"a CPU with {torch.backends.cpu.get_cpu_capability()}"

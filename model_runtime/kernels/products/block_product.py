@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from model_runtime.kernels.gpu import HOPPER, capability
-from model_runtime.kernels.operands import Quantized
+from model_runtime.kernels.operands import FEWEST_FP8_ROWS, Quantized
 from model_runtime.kernels.products.tile_product import (
     Tiling,
     group_size,
@@ -44,9 +44,13 @@ def _block_product(
         tl.store(out_ptr + at, sums, real[:, None] & (columns < N))
 
 
-def block_product(x: Quantized, weight: Tensor, scales: Tensor) -> Tensor:
+def block_product(
+    x: Quantized, weight: Tensor, scales: Tensor, fixed_order: bool = False
+) -> Tensor:
     tokens, (outputs, inputs) = len(x.values), weight.shape
     rows = 16 if tokens <= 32 else 64 if tokens <= 512 else 128
+    if fixed_order:
+        rows = max(rows, FEWEST_FP8_ROWS)
     tiling = (_HOPPER if capability(weight.device) == HOPPER else _OTHERS)[rows]
     group = group_size(weight.nbytes) if rows == 128 else 1
     out = weight.new_empty((tokens, outputs), dtype=x.dtype)

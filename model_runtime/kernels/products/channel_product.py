@@ -17,6 +17,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from model_runtime.kernels.early_launch import prefetch, starts_early, take_turn
+from model_runtime.kernels.gpu import multiprocessors
 from model_runtime.kernels.operands import Quantized
 
 _SHARED_BYTES, _MOST_STAGES = 216 << 10, 8  # of a multiprocessor, less what programs need besides
@@ -81,7 +82,7 @@ def choose_tiling(outputs: int, inputs: int, rows: int, device: torch.device) ->
     Its pipeline is as deep as lets all programs run at once: a last few would find no others to
     keep the memory busy.
     """
-    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    processors = multiprocessors(device)
     enough = processors * 2 // 3
     height = 128 if outputs >= 128 * enough else 64
     fold = 2 if outputs < 64 * enough and inputs % 32 == 0 else 1

@@ -17,7 +17,14 @@ from torch import Tensor
 
 from model_runtime.kernels.activation import activate
 from model_runtime.kernels.gpu import HOPPER, capability
-from model_runtime.kernels.operands import Activations, GroupScales, Matrices, Quantized, Routing
+from model_runtime.kernels.operands import (
+    FEWEST_FP8_ROWS,
+    Activations,
+    GroupScales,
+    Matrices,
+    Quantized,
+    Routing,
+)
 from model_runtime.kernels.pointwise import to_fp8_range
 from model_runtime.kernels.products.four_bit_product import reorder
 from model_runtime.kernels.products.four_bit_tile import multiply_four_bit_tile
@@ -225,10 +232,14 @@ def experts(
     gate_up: Matrices,
     down: Matrices,
     activation: Activation = SILU,
+    fixed_order: bool = False,
 ) -> Tensor:
     (tokens, top_k), hidden, size = routing.experts.shape, down.outputs, gate_up.outputs // 2
     slots, weight = tokens * top_k, down.values
-    rows = min(tile_rows(slots / len(weight)), max(_tilings(down, x.dtype)))
+    rows = tile_rows(slots / len(weight))
+    if fixed_order and isinstance(x, Quantized):
+        rows = max(rows, FEWEST_FP8_ROWS)
+    rows = min(rows, max(_tilings(down, x.dtype)))
     group = group_size(gate_up.values.nbytes // len(weight)) if rows > 16 else 1
     tiles = sort_into_tiles(routing, rows, group)
 
@@ -242,7 +253,7 @@ def experts(
                 repeats = 1
         tiling = _tilings(matrices, x.dtype)[rows][2 - parts]
         gate = activation if parts == 2 else SILU  # which the second product does not apply
-        _multiply(x, matrices, out, tiles, parts, repeats, rows, group, tiling, gate)
+        _multiply(x, matrices, out, tiles, parts, repeats, rows, group, tiling, gate, fixed_order)
 
     gated: Activations
     if isinstance(x, Quantized):
@@ -285,6 +296,7 @@ def _multiply(
     group: int,
     tiling: Tiling,
     activation: Activation,
+    fixed_order: bool,
 ) -> None:
     x_values, x_scales = x[:2] if isinstance(x, Quantized) else (x.contiguous(), None)
     out_values, out_scales = out[:2] if isinstance(out, Quantized) else (out, None)
@@ -318,4 +330,5 @@ def _multiply(
         LIMIT=activation.limit,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        enable_fp_fusion=not fixed_order,  # each height of tile might fuse other operations
     )

@@ -118,9 +118,12 @@ def _reorder(
     tl.store(out_ptr + row * K + column, values, column < K)
 
 
-def four_bit_product(x: Tensor, words: Tensor, scales: GroupScales, bias: Tensor | None) -> Tensor:
+def four_bit_product(
+    x: Tensor, words: Tensor, scales: GroupScales, bias: Tensor | None, fixed_order: bool = False
+) -> Tensor:
     x = x.contiguous() if scales.order is None else reorder(x, scales.order)
-    multiply = multiply_widened if len(x) >= WIDEN_FROM_TOKENS else multiply_packed
+    widens = len(x) >= WIDEN_FROM_TOKENS and not fixed_order
+    multiply = multiply_widened if widens else multiply_packed
     return multiply(x, words, scales, bias)
 
 

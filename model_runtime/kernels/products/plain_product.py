@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from model_runtime.kernels.gpu import HOPPER, capability, multiprocessors
 
-_GROUP = 16  # rows of tiles that run together, and so share weights in the L2 cache
+GROUP = 16  # rows of tiles that run together, and so share weights in the L2 cache
 
 
 class Tile(NamedTuple):
@@ -27,7 +27,7 @@ class Tile(NamedTuple):
     time: float  # estimated: its arithmetic, or for a small tile its operands, against the largest
 
 
-# None has fewer than 64 rows: FP8 would then take an instruction that rounds in another way.
+# The fused gate takes these too, so none is lower than FEWEST_FP8_ROWS.
 HOPPER_TILES = (
     Tile(128, 256, 8, 4, 1.0),
     Tile(128, 128, 8, 5, 0.57),
@@ -94,7 +94,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         tokens,
         outputs,
         steps=-(-inputs // step),
-        GROUP=_GROUP,
+        GROUP=GROUP,
         PROGRAMS=programs,
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -32,7 +32,9 @@ def _input_at(
 ) -> tl.tensor:
     at = token.to(tl.int64)
     old, new = channels[1] + (at + TAPS - 1) * WINDOW_STRIDE, channels[0] + at * QKV_STRIDE
-    return tl.where(token < 0, tl.load(old, (token < 0) & has_source, 0.0), tl.load(new, token >= 0))
+    return tl.where(
+        token < 0, tl.load(old, (token < 0) & has_source, 0.0), tl.load(new, token >= 0)
+    )
 
 
 @triton.jit
@@ -47,7 +49,9 @@ def _convolved(
 ) -> tl.tensor:
     mixed = tl.zeros(channels[0].shape, tl.float32)
     for tap in tl.static_range(TAPS):
-        x = _input_at(token + tap - (TAPS - 1), channels, has_source, QKV_STRIDE, WINDOW_STRIDE, TAPS)
+        x = _input_at(
+            token + tap - (TAPS - 1), channels, has_source, QKV_STRIDE, WINDOW_STRIDE, TAPS
+        )
         mixed += x.to(tl.float32) * tl.load(channels[2] + tap * CHANNELS).to(tl.float32)
     return mixed * tl.sigmoid(mixed)
 

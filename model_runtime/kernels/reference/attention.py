@@ -110,7 +110,7 @@ def decode_attention(
         grouped = wide.index_select(0, reads.rows).view(shape)  # [S * G, H / G, D]
         keys = k.index_select(0, reads.at).view(shape).to(wide.dtype)
         scores = torch.baddbmm(reads.bias, grouped, keys.mT, alpha=size**-0.5)
-        weights = _softmax(scores.view(len(reads.rows), q.shape[1], 1, -1), sinks).view_as(scores)
+        weights = softmax(scores.view(len(reads.rows), q.shape[1], 1, -1), sinks).view_as(scores)
         if v.dtype != wide.dtype:
             sums = weights @ v.index_select(0, reads.at).view(shape).to(wide.dtype)
         else:  # the same, without copying V out first
@@ -165,7 +165,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, sinks: Tensor |
     return F.scaled_dot_product_attention(q, k, v, mask[None], enable_gqa=True)
 
 
-def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+def softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
     """Of scores [S, H, 1, keys]."""
     if sinks is None:
         return scores.softmax(-1)

@@ -25,8 +25,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return product if bias is None else product.add_(bias)
 
 
-def sigmoid(x: Tensor) -> Tensor:
-    return F.pad(x.flatten(), (0, -x.numel() % _VECTORS)).sigmoid()[: x.numel()].view_as(x)
+def elementwise(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return function(F.pad(x.flatten(), (0, -x.numel() % _VECTORS)))[: x.numel()].view_as(x)
 
 
 def decode_attention(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from model_runtime.kernels.operands import GroupScales
+from model_runtime.kernels.operands import GroupScales, Product
 
 _E2M1 = [sign * x for sign in (1, -1) for x in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 _BYTE_SCALE = 2.0**14
@@ -70,5 +70,7 @@ def unpack(words: Tensor, scales: GroupScales) -> Tensor:
     return values.mT
 
 
-def four_bit_product(x: Tensor, words: Tensor, scales: GroupScales, bias: Tensor | None) -> Tensor:
-    return F.linear(x, unpack(words, scales).to(x.dtype), bias)
+def four_bit_product(
+    x: Tensor, words: Tensor, scales: GroupScales, bias: Tensor | None, linear: Product = F.linear
+) -> Tensor:
+    return linear(x, unpack(words, scales).to(x.dtype), bias)

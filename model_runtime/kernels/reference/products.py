@@ -9,6 +9,7 @@ from model_runtime.kernels.operands import (
     Activations,
     GroupScales,
     Matrices,
+    Product,
     Quantized,
     Routing,
     Scales,
@@ -24,16 +25,22 @@ def real_values(values: Tensor, scales: Scales) -> Tensor:
 
 
 def channel_product(
-    x: Quantized, weight: Tensor, scales: Tensor, bias: Tensor | None = None
+    x: Quantized,
+    weight: Tensor,
+    scales: Tensor,
+    bias: Tensor | None = None,
+    linear: Product = F.linear,
 ) -> Tensor:
     """x [T, inputs] times `weight` [outputs, inputs], both with a scale for each row."""
-    product = F.linear(x.values.float(), weight.float()) * x.scales * scales.T
+    product = linear(x.values.float(), weight.float()) * x.scales * scales.T
     return (product if bias is None else product + bias).to(x.dtype)
 
 
-def block_product(x: Quantized, weight: Tensor, scales: Tensor) -> Tensor:
+def block_product(
+    x: Quantized, weight: Tensor, scales: Tensor, linear: Product = F.linear
+) -> Tensor:
     """x [T, inputs] times `weight` [outputs, inputs], both with a scale for each block."""
-    return F.linear(dequantize(x.values, x.scales), dequantize(weight, scales)).to(x.dtype)
+    return linear(dequantize(x.values, x.scales), dequantize(weight, scales)).to(x.dtype)
 
 
 def route(
@@ -61,6 +68,7 @@ def experts(
     gate_up: Matrices,
     down: Matrices,
     activation: Activation = SILU,
+    linear: Product = F.linear,
 ) -> Tensor:
     """The weighted sum of each token's experts' gated MLPs, [T, hidden].
 
@@ -71,19 +79,19 @@ def experts(
     rows = hidden[slots // routing.experts.shape[1]]
     for expert, part in enumerate(torch.split(rows, routing.counts.tolist())):
         if len(part):
-            gated = gated_activation(_product(part, gate_up, expert), None, activation)
+            gated = gated_activation(_product(part, gate_up, expert, linear), None, activation)
             assert isinstance(gated, Tensor)
             if down.in_fp8:
                 gated = dequantize(*quantize(gated, PER_BLOCK)[:2])
-            part.copy_(_product(gated, down, expert))
+            part.copy_(_product(gated, down, expert, linear))
     outputs = rows[slots.argsort()].view(*routing.experts.shape, -1)
     return (outputs * routing.weights[:, :, None]).sum(1).to(x.dtype)
 
 
-def _product(x: Tensor, matrices: Matrices, expert: int) -> Tensor:
+def _product(x: Tensor, matrices: Matrices, expert: int, linear: Product) -> Tensor:
     values, scales, bias = matrices
     weight = values[expert]
     if scales is not None:
         own = scales.of(expert) if isinstance(scales, GroupScales) else scales[expert]
         weight = real_values(weight, own).to(x.dtype)
-    return F.linear(x, weight, None if bias is None else bias[expert].to(x.dtype))
+    return linear(x, weight, None if bias is None else bias[expert].to(x.dtype))

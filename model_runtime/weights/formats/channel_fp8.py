@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from model_runtime.kernels import REFERENCE, Kernels
+from model_runtime.kernels import Kernels
 from model_runtime.kernels.operands import FEW_TOKENS, PER_TOKEN, Activations, Quantized, Scales
 from model_runtime.kernels.reference.pointwise import quantize
 from model_runtime.weights.declared import Stored, Weight
@@ -15,11 +15,6 @@ from model_runtime.weights.formats.plain import widen
 
 class ChannelFp8:
     rounding = PER_TOKEN
-
-    def __init__(self, few_tokens: int = FEW_TOKENS) -> None:
-        """On Hopper, products of up to `few_tokens` have a kernel that sums in another order than
-        cuBLAS. With 0, a token's product does not depend on how many others there are."""
-        self._few_tokens = few_tokens
 
     def alignment(self, device: torch.device) -> int:
         return 16 if device.type == "cuda" else 1  # cuBLAS requires it
@@ -41,9 +36,10 @@ class ChannelFp8:
         assert isinstance(scales, Tensor)
         x = x if isinstance(x, Quantized) else kernels.quantize(x)
         if not weight.is_cuda:  # in float32: for judging quality, not for speed
-            return REFERENCE.channel_product(x, weight, scales, bias)
-        is_few = x.values.shape[0] <= self._few_tokens
-        if is_few and kernels is not REFERENCE and _is_hopper(weight.device):
+            return kernels.channel_product(x, weight, scales, bias)
+        # Few tokens have a kernel of their own, which sums in another order than cuBLAS.
+        is_few = x.values.shape[0] <= FEW_TOKENS and not kernels.fixed_order
+        if is_few and kernels.in_triton and _is_hopper(weight.device):
             return kernels.channel_product(x, weight, scales, bias)
         if not _has_row_scales(weight.device):
             return scale_afterwards(x, weight, scales, bias)

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from model_runtime.kernels import Kernels
 from model_runtime.kernels.operands import Activations, Scales
@@ -46,7 +45,7 @@ class Plain:
         bias: Tensor | None,
     ) -> Tensor:
         assert isinstance(x, Tensor)
-        return F.linear(x, weight, bias)
+        return kernels.linear(x, weight, bias)
 
 
 PLAIN = Plain()

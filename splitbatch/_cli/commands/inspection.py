@@ -30,6 +30,8 @@ from splitbatch._tables.options import JobOptions
     "kv_cache_tokens",
     "kv_block_size",
     "images",
+    "reproducible",
+    "template_date",
     "media_root",
     "media_host",
     "max_job_bytes",

@@ -50,7 +50,7 @@ def generate(
 ) -> None:
     """`settings` has one entry for all prompts, or one for each."""
     session.require("generate")
-    parser = RowParser(session.config.model, 0, int(time.time()))
+    parser = RowParser(session.config.model, 0, session.config.template_time(time.time()))
     renderer = _Renderer(session, chat) if chat else None
     try:
         for each in settings:
@@ -94,7 +94,13 @@ def _parse(parser: RowParser, body: Json) -> Request:
 class _Renderer:
     def __init__(self, session: Session, options: Json) -> None:
         self._session, self._options = session, options
-        self._parser = RowParser(session.config.model, 0, int(time.time()), None, self._note_image)
+        self._parser = RowParser(
+            session.config.model,
+            0,
+            session.config.template_time(time.time()),
+            None,
+            self._note_image,
+        )
         self._sources: list[str] = []  # of the last chat's images, which the job will read
 
     def _note_image(self, source: str) -> Image:

@@ -66,23 +66,23 @@ def test_a_tiling_runs_all_its_programs_at_once(monkeypatch, outputs, inputs, ro
 
 
 @pytest.mark.parametrize(
-    ("number_format", "tokens", "hopper", "ours"),
+    ("fixed_order", "tokens", "hopper", "ours"),
     [
-        (ChannelFp8(), FEW_TOKENS, True, True),
-        (ChannelFp8(), FEW_TOKENS + 1, True, False),
-        (ChannelFp8(), 1, False, False),
-        (ChannelFp8(few_tokens=0), 1, True, False),
+        (False, FEW_TOKENS, True, True),
+        (False, FEW_TOKENS + 1, True, False),
+        (False, 1, False, False),
+        (True, 1, True, False),
     ],
 )
-def test_only_few_tokens_on_hopper_leave_cublas(monkeypatch, number_format, tokens, hopper, ours):
+def test_only_few_tokens_on_hopper_leave_cublas(monkeypatch, fixed_order, tokens, hopper, ours):
     x = REFERENCE.quantize(torch.ones(tokens, 16))
     weight = SimpleNamespace(is_cuda=True, device=None, T=None)
     monkeypatch.setattr(channel_fp8, "_is_hopper", lambda _: hopper)
     monkeypatch.setattr(channel_fp8, "_has_row_scales", lambda _: True)
     monkeypatch.setattr(torch, "_scaled_mm", lambda *_, **__: False)
-    kernels = KERNELS._replace(channel_product=lambda *_: True)
-    assert number_format.multiply(kernels, x, weight, x.scales, None) is ours
-    assert number_format.multiply(REFERENCE, x, weight, x.scales, None) is False
+    kernels = KERNELS._replace(channel_product=lambda *_: True, fixed_order=fixed_order)
+    assert ChannelFp8().multiply(kernels, x, weight, x.scales, None) is ours
+    assert ChannelFp8().multiply(REFERENCE, x, weight, x.scales, None) is False
 
 
 @pytest.mark.gpu
