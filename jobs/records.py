@@ -136,6 +136,8 @@ class Job(msgspec.Struct, kw_only=True):
     precision: str | None = None  # the plugins and number formats that computed its answers
     input_sha256: str = ""  # format 1 did not record it
     defaults: dict[str, Any] = {}  # the model's, which intake gave to the rows that lacked them
+    reproducible: bool = False  # intake gave the rows without a seed one from their request
+    template_time: int | None = None  # whose date a chat template prints, if not `created_at`'s
     delivered: bool = False  # `run` has written its answers out, or given them all to a later job
     # The jobs that have no answer left for this one, and how many answers each had at the time.
     searched: dict[str, int] = {}
@@ -143,6 +145,11 @@ class Job(msgspec.Struct, kw_only=True):
     @property
     def finished(self) -> bool:
         return self.status in ("completed", "cancelled", "failed")
+
+    @property
+    def submitted_at(self) -> int:
+        """As its requests have it."""
+        return self.created_at if self.template_time is None else self.template_time
 
     @property
     def runnable(self) -> bool:

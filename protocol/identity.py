@@ -159,13 +159,13 @@ def _later_settings(config: Config) -> list[str]:
 
 
 def _describe(check: Check, config: Config) -> str:
-    tp, config = max(config.tp, config.prefill_tp, config.decode_tp), _seen_by(check, config)
+    given, config = config, _seen_by(check, config)
     dtype = "float32" if (config.dtype, config.device) == ("auto", "cpu") else config.dtype
     parts = [f"plugin {plugin}" for plugin in config.plugin]
     if config.sparse_patterns:
         parts.append(f"sparse prefill past {config.sparse_min_tokens} tokens")
     parts += _later_settings(config)
     if config.reproducible:
-        parts.append(f"tp {tp}")
+        parts.append(f"tp {max(given.tp, given.prefill_tp, given.decode_tp)}")
     parts += [f"dtype {dtype}", f"quantization {config.quantization or 'off'}"]
     return f"{', '.join(parts)} and kv_dtype {config.kv_dtype}"

@@ -5,10 +5,12 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from itertools import islice
 from pathlib import Path
 from zlib import crc32
+
+from msgspec.structs import replace
 
 from jobs.input.reader import RawRow, check_usable, read_rows
 from jobs.records import Job, NotFound, StoreError, Totals
@@ -17,6 +19,7 @@ from jobs.store.damage import spare_record
 from jobs.store.database import Database, checksum, pack
 from jobs.store.files import sha256_of
 from jobs.store.images import ImageIntake
+from jobs.store.request_seeds import RequestSeeds
 from jobs.store.results import record
 from jobs.validation.rows import Row, RowParser, repeated_id
 from jobs.work import Answer
@@ -74,6 +77,13 @@ def _clear(db: sqlite3.Connection) -> None:
     db.execute("DELETE FROM results")
 
 
+def _with_settings(job: Job, config: Config) -> Job:
+    """Those that intake writes into the rows."""
+    time = config.template_time(job.created_at) if config.template_date else None
+    defaults = sampling_defaults(config)
+    return replace(job, defaults=defaults, reproducible=config.reproducible, template_time=time)
+
+
 class Intake:
     def __init__(self, db: Database, job: Job, config: Config, folder: Path) -> None:
         """`folder` has the job's input and images. In a repair, `db` is elsewhere."""
@@ -81,10 +91,11 @@ class Intake:
         self._images = ImageIntake(folder, config)
         self._config = config
         # A repair may have another config than the first intake had.
-        self._defaults = job.defaults if job.planned else sampling_defaults(config)
+        self._job = job = job if job.planned else _with_settings(job, config)
         self._parser = RowParser(
-            job.spec.model, job.seed, job.created_at, self._defaults, read_image=self._images.read
+            job.spec.model, job.seed, job.submitted_at, job.defaults, read_image=self._images.read
         )
+        self._seeds = RequestSeeds(job.seed) if job.reproducible else None
         self._planner = plan.Planner(db) if config.prefix_sharing else None
         self._totals = Totals()
 
@@ -95,7 +106,7 @@ class Intake:
         with database.editing(db):
             _clear(db)
             record(db, self._totals, answered)
-        with closing(self._images):
+        with closing(self._images), closing(self._seeds) if self._seeds else nullcontext():
             self._insert_rows(
                 self._images.ahead(read_rows(self._input, self._config.max_job_bytes))
             )
@@ -142,9 +153,11 @@ class Intake:
         failed = []
         number = before = self._totals.rows
         size = 0
-        parse, planner = self._parser.parse, self._planner
+        parse, planner, seeds = self._parser.parse, self._planner, self._seeds
         for number, raw in enumerate(islice(rows, _GROUP_ROWS), before + 1):
             row = parse(number, raw)
+            if seeds:
+                seeds.reseed(row)
             if row.payload is None:
                 failed.append(row)
                 continue
@@ -196,7 +209,8 @@ class Intake:
 
     def _open(self, job: Job) -> None:
         job.planned = True
-        job.defaults = self._defaults
+        job.defaults, job.reproducible = self._job.defaults, self._job.reproducible
+        job.template_time = self._job.template_time
         job.totals = self._totals
         job.has_duplicates = bool(self._db.execute("SELECT 1 FROM duplicates LIMIT 1").fetchone())
         job.other_models = sorted(self._parser.other_models)

@@ -152,7 +152,7 @@ class _Rows:
 
     def _origin(self, answer: Answer) -> Origin:
         derived = self._first_seed + answer.row * MAX_CHOICES
-        return answer.origin or Origin(derived, self._job.created_at)
+        return answer.origin or Origin(derived, self._job.submitted_at)
 
 
 def _fill(db: Database, table: str, width: int, rows: Iterator[Iterable[object]]) -> None:

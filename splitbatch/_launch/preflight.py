@@ -34,6 +34,8 @@ def plan_cluster(config: Config) -> tuple[Config, list[Placement]]:
     require_media_root(config)
     config, placements = plan_groups(config)
     warn_of_sampling_defaults(config)
+    if config.reproducible and not config.template_date:
+        _warn_if_the_date_is_printed(config)
     return config, placements
 
 
@@ -105,6 +107,16 @@ def warn_of_sampling_defaults(config: Config) -> None:
     """For the command that takes in rows. Its children's warnings would be shown again."""
     for warning in sampling_warnings(config):
         log.warning("%s", warning)
+
+
+def _warn_if_the_date_is_printed(config: Config) -> None:
+    from tokenization.chat_template import ChatTemplate
+
+    if "strftime_now" in ChatTemplate(find_model(config).folders, {}).source(with_tools=False):
+        log.warning(
+            "the chat template prints the date, so answers change from day to day; "
+            "fix it with --template-date"
+        )
 
 
 def fetch_weights(config: Config) -> None:

@@ -22,6 +22,12 @@ _PLACES = ["gates_ptr", "firsts_ptr", "sizes_ptr", "sources_ptr", "targets_ptr"]
 
 
 @triton.jit
+def _load_if(condition: tl.tensor, pointers: tl.tensor) -> tl.tensor:
+    """Or else zeros. Triton's interpreter takes no scalar as a mask."""
+    return tl.load(pointers, tl.zeros(pointers.shape, tl.int32) < tl.where(condition, 1, 0), 0.0)
+
+
+@triton.jit
 def _input_at(
     token: tl.tensor,  # in the segment; those before it are in the window
     channels: tl.tuple,  # pointers into the segment's first token, the window and the weights
@@ -32,9 +38,7 @@ def _input_at(
 ) -> tl.tensor:
     at = token.to(tl.int64)
     old, new = channels[1] + (at + TAPS - 1) * WINDOW_STRIDE, channels[0] + at * QKV_STRIDE
-    return tl.where(
-        token < 0, tl.load(old, (token < 0) & has_source, 0.0), tl.load(new, token >= 0)
-    )
+    return tl.where(token < 0, _load_if((token < 0) & has_source, old), _load_if(token >= 0, new))
 
 
 @triton.jit
@@ -87,7 +91,7 @@ def _delta_by_token(
     key, value, resumes = tl.arange(0, K), tl.arange(0, V), source >= 0
     record = record_of(records_ptr, source, head, SLOT_STRIDE, AT.size)
     in_record = key[:, None] * V + value[None, :]
-    state = tl.load(record + in_record, resumes, 0.0)
+    state = _load_if(resumes, record + in_record)
 
     qkv_ptr += first * QKV_STRIDE
     window_ptr, keys = in_dtype_of(record + AT.window, qkv_ptr), head // (H // G) * K + key

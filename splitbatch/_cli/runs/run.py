@@ -70,6 +70,8 @@ def run_job(
             check_usable(rows, config.max_job_bytes)
             check_writable(table, output.name)
             _warn_if_no_request(config, rows)
+            if config.reproducible and selection.shard:
+                say("note: identical rows in two shards draw alike, unless they have seeds")
             config, placements = preflight.plan_cluster(config)
             check_task(options, load_spec(config))
             piped = output.identity == "-" or any(file.is_piped for file in source.files)

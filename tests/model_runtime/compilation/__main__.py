@@ -19,5 +19,5 @@ for to_binary, gpus, call in getattr(variants, sys.argv[1]):
             call()
         except Exception:
             print(json.dumps(about | {"error": traceback.format_exc(limit=-3)}))
-        for kernel, shared, columns in compiler.launches:
-            print(json.dumps(about | {"kernel": kernel, "shared": shared, "columns": columns}))
+        for launch in compiler.launches:
+            print(json.dumps(about | launch))

@@ -24,11 +24,13 @@ from model_runtime.kernels.operands import (
 from model_runtime.kernels.products.four_bit_product import reorder
 from model_runtime.kernels.products.gated_product import gated_product
 from model_runtime.kernels.reference.sparse import Index
+from model_runtime.kernels.reproducible import in_fixed_order
 from model_runtime.step.chunks import Chunk
 from model_specs.formats.quantization import BLOCK
 from model_specs.spec import SILU, DeltaNetSpec
 
 KERNELS, SPARSE = triton_kernels(), sparse_kernels(triton=True)
+FIXED = in_fixed_order(KERNELS)
 BF16 = torch.bfloat16
 # Steps of 2 to 8,192 tokens, near enough to each other to reach a product's tiles of every height.
 EVERY_HEIGHT = [round(2 ** (quarter / 4)) for quarter in range(4, 53)]
@@ -78,10 +80,10 @@ def fixed_order(*shape, flat=False, window=None):
     """The three kernels that must agree. With a window they have sinks too."""
     q, cache, pages = _paged(*shape)
     tiles, layout = Tiles(ints(8, 2), ints(16)), Flat(ints(16), ints(16)) if flat else None
-    options = {"window": window, "sinks": window and q[0, :, 0], "fixed_order": True}
+    options = {"window": window, "sinks": window and q[0, :, 0]}
     if not flat:
-        KERNELS.decode_attention(q, cache, pages, 1, q, tiles, **options)
-    KERNELS.prefill_attention(q, cache, pages, ints(17), q, layout, **options)
+        FIXED.decode_attention(q, cache, pages, 1, q, tiles, **options)
+    FIXED.prefill_attention(q, cache, pages, ints(17), q, layout, **options)
 
 
 def probe(*shape):
@@ -123,7 +125,7 @@ def encoder(dtype, size):
     KERNELS.add_layer_norm(x, x, x[0], x[0], 1e-12)
 
 
-def delta_rule(dtype, size=128, heads=32, key_heads=16):
+def delta_rule(dtype, size=128, heads=32, key_heads=16, kernels=KERNELS):
     spec = DeltaNetSpec(
         heads=heads, key_heads=key_heads, key_size=size, value_size=size, conv_size=4
     )
@@ -135,8 +137,27 @@ def delta_rule(dtype, size=128, heads=32, key_heads=16):
     )
     given = qkv, gates, weights, floats(2, heads, spec.record_size(dtype.itemsize))
     out, segments = empty(dtype, 16, heads, size), Segments(ints(16), ints(16), ints(16, 2))
-    KERNELS.delta_decode(*given, ints(16), out)
-    KERNELS.delta_prefill(*given, segments, ints(16), ints(16), out)
+    kernels.delta_decode(*given, ints(16), out)
+    kernels.delta_prefill(*given, segments, ints(16), ints(16), out)
+
+
+def delta_by_token(*shape):
+    delta_rule(*shape, kernels=FIXED)
+
+
+def linear(dtype, steps=(1, 64, 130, 400, 8192), outputs=4096, inputs=4096):
+    for tokens in steps:
+        FIXED.linear(empty(dtype, tokens, inputs), empty(dtype, outputs, inputs))
+
+
+def fixed_order_fp8_products():
+    experts("channel", kernels=FIXED)
+    experts("block", kernels=FIXED)
+    block_product(kernels=FIXED)
+    weight, scales, _ = _matrices("channel", 1, 4096, 4096)
+    gate = gated_product(weight[0], scales[0], fixed_order=True)
+    for tokens in EVERY_HEIGHT:
+        gate(_activations("channel", tokens, 4096))
 
 
 def gate_heads(dtype, heads, size, rounding, normed=True):
@@ -181,7 +202,14 @@ def _matrices(number_format, count, outputs, inputs):
 
 
 def experts(
-    number_format, steps=EVERY_HEIGHT, hidden=2048, size=768, count=16, top_k=2, activation=SILU
+    number_format,
+    steps=EVERY_HEIGHT,
+    hidden=2048,
+    size=768,
+    count=16,
+    top_k=2,
+    activation=SILU,
+    kernels=KERNELS,
 ):
     gate_up = _matrices(number_format, count, 2 * size, hidden)
     down = _matrices(number_format, count, hidden, size)
@@ -190,7 +218,7 @@ def experts(
     for tokens in steps:
         chosen = ints(tokens, top_k)
         routing = Routing(chosen, floats(tokens, top_k), chosen, ints(count, 32)[:, 0])
-        KERNELS.experts(
+        kernels.experts(
             _activations(number_format, tokens, hidden), routing, gate_up, down, activation
         )
 
@@ -207,10 +235,10 @@ def channel_product(steps, outputs, bias=False):
         KERNELS.channel_product(x, weight[0], scales[0], empty(BF16, outputs) if bias else None)
 
 
-def block_product(steps=EVERY_HEIGHT, outputs=5120, inputs=2048):
+def block_product(steps=EVERY_HEIGHT, outputs=5120, inputs=2048, kernels=KERNELS):
     weight, scales, _ = _matrices("block", 1, outputs, inputs)
     for tokens in steps:
-        KERNELS.block_product(_activations("block", tokens, inputs), weight[0], scales[0])
+        kernels.block_product(_activations("block", tokens, inputs), weight[0], scales[0])
 
 
 def four_bit_product(number_format, steps=(2, 100, 400, 512), outputs=512, inputs=1024):

@@ -3,6 +3,7 @@
 It patches torch and Triton for good, and so has a process to itself.
 """
 
+import re
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -50,11 +51,15 @@ class Compiler:
             self._record(kernel, *allocated.args)
         else:
             if compiled is not None:
-                self._record(kernel, compiled.metadata.shared, compiled.metadata.tmem_size)
+                sizes = compiled.metadata.shared, compiled.metadata.tmem_size
+                widths = set(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"]))
+                self._record(kernel, *sizes, sorted(widths), "wgmma" in compiled.asm["ptx"])
 
-    def _record(self, kernel, shared, tensor_columns):
+    def _record(self, kernel, shared, tensor_columns, widths=(), wgmma=None):
+        """`widths` are the neighbouring terms of a product that one thread holds."""
         name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"
-        self.launches.append((name, shared, tensor_columns or 0))
+        memory = {"shared": shared, "columns": tensor_columns or 0}
+        self.launches.append({"kernel": name, "widths": widths, "wgmma": wgmma} | memory)
 
     def _is_repeat(self, *, key, fn, **_):
         """Triton skips a compilation for which this hook is true."""

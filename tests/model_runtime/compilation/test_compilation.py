@@ -36,6 +36,11 @@ def others(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def fixed_order(tmp_path_factory):
+    return compile_variants("FIXED_ORDER", tmp_path_factory.mktemp("triton"))
+
+
+@pytest.fixture(scope="module")
 def launched_kernels():
     """The Triton functions in our packages that are given a grid, or that no other one calls."""
     functions, called, given_a_grid = set(), set(), set()
@@ -56,7 +61,9 @@ def launched_kernels():
 
 
 @pytest.mark.parametrize("gpu", gpus.EVERY)
-@pytest.mark.parametrize("variants", ["tightest", pytest.param("others", marks=SLOW)])
+@pytest.mark.parametrize(
+    "variants", ["tightest", *(pytest.param(x, marks=SLOW) for x in ("others", "fixed_order"))]
+)
 def test_kernels_compile_and_fit(request, variants, gpu):
     results = [each for each in request.getfixturevalue(variants) if each["gpu"] == gpu]
     assert results
@@ -71,3 +78,13 @@ def test_every_kernel_is_compiled_for_each_gpu_that_would_run_it(tightest, launc
     chosen = {kernel for kernel in launched_kernels if gpu in gpus.ONLY_ON.get(kernel, gpus.EVERY)}
     binaries = [each for each in tightest if each["gpu"] == gpu and each["binary"]]
     assert {each["kernel"] for each in binaries if "kernel" in each} == chosen
+
+
+@pytest.mark.slow
+def test_in_fixed_order_a_tensor_core_takes_the_same_terms_in_every_kernel(fixed_order):
+    attention = [each for each in fixed_order if ".attention." in each["kernel"]]
+    assert {width for each in attention for width in each["widths"]} == {"2"}
+    fp8 = [
+        x for x in fixed_order if "fp8_products" in x["call"] and x["kernel"].endswith("product")
+    ]
+    assert len(fp8) > 10 and all(each["wgmma"] for each in fp8)

@@ -61,6 +61,8 @@ TIGHTEST = [
     binary(WITH_FP8, calls.gate_heads, bfloat16, 48, 128, PER_BLOCK),
     binary(HOPPER, calls.delta_rule, bfloat16),
     binary((80, 89, 100, 120), calls.delta_rule, float16, 16, 3, 1),
+    binary(EVERY, calls.delta_by_token, float16, 16, 3, 1),
+    binary(EVERY, calls.linear, bfloat16, steps=[1]),
     memory((89,), calls.attention, *WIDEST),
     memory((89,), calls.windowed, *LARGEST),
     memory(HOPPER, calls.experts, bfloat16),
@@ -122,4 +124,22 @@ OTHERS = [
     binary(EVERY, calls.four_bit_product, NVFP4, outputs=544, inputs=1056),  # in no whole tiles
     binary(EVERY, calls.four_bit_product, calls.FourBit(False, 16, float16)),
     binary((89, 90), calls.four_bit_product, INT4._replace(dtype=float32)),
+]
+
+# Those of `--reproducible`, in which a tensor core must always take the same terms together.
+FIXED_ORDER = [
+    binary(EVERY, calls.fixed_order, *USUAL),
+    binary(WITH_FP8, calls.fixed_order, *USUAL_FP8),
+    binary(HOPPER, calls.fixed_order, *USUAL_FP8, flat=True),
+    binary((89, 90), calls.fixed_order, bfloat16, FP8, 64, 16, 8, window=128),
+    binary((89, 90), calls.fixed_order, bfloat16, FP8, 256, 32, 2, window=1024),
+    binary(HOPPER, calls.fixed_order, *GEMMA_HEADS, flat=True, window=1024),
+    binary((89, 90), calls.fixed_order, *LARGEST_FP8),
+    binary(HOPPER, calls.fixed_order, *LARGEST_FP8, flat=True),
+    memory((89,), calls.fixed_order, *WIDEST),
+    binary((80, 89, 90), calls.linear, bfloat16),
+    memory((100, 120), calls.linear, bfloat16),
+    binary((89,), calls.linear, float32, steps=[1]),
+    binary(HOPPER, calls.fixed_order_fp8_products),
+    binary(HOPPER, calls.delta_by_token, bfloat16),
 ]

@@ -55,10 +55,8 @@ def test_a_token_with_nan_spoils_no_other(make):
 
 @pytest.mark.parametrize("rows", [16, 32, 64])
 @pytest.mark.parametrize(("outputs", "inputs"), [*LLAMA_8B, (34816, 5120), (4096, 4112)])
-def test_a_tiling_runs_all_its_programs_at_once(monkeypatch, outputs, inputs, rows):
-    h100 = SimpleNamespace(multi_processor_count=132)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: h100)
-    height, fold, step, stages, _ = choose_tiling.__wrapped__(outputs, inputs, rows, None)
+def test_a_tiling_runs_all_its_programs_at_once(outputs, inputs, rows):
+    height, fold, step, stages, _ = choose_tiling(outputs, inputs, rows, torch.device("cpu"))
     programs, shared = outputs * fold // height, stages * step * (height + rows * fold)
     assert inputs // fold % 16 == 0  # or the copy engine could not fetch a row
     assert programs <= 132 * ((228 << 10) // (shared + 2048))

@@ -1,0 +1,174 @@
+"""The kernels of `--reproducible` give a token the same bits in any step."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.model_runtime.operands import KERNELS
+
+# isort: split
+from model_runtime.kernels import REFERENCE
+from model_runtime.kernels.operands import FP8, Flat, Pages, Tiles
+from model_runtime.kernels.reference.delta_rule import read_records
+from model_runtime.kernels.reproducible import in_fixed_order
+from model_runtime.sampling.scores import score
+from model_runtime.step import inputs
+from tests.model_runtime.kernels.test_delta_kernels import PUBLISHED, SMALL, Layer
+from tests.model_runtime.kernels.test_window_kernels import plain_attention
+
+FIXED = in_fixed_order(KERNELS)
+SLOW = pytest.mark.slow
+
+
+@pytest.fixture
+def make(make, monkeypatch):
+    """The interpreter takes float16, and multiplies as a tensor core does: 16 terms at a time."""
+    if make.device == "cpu":
+        from triton.runtime import interpreter
+
+        def dot(_, a, b, total, *options):
+            left, right, sums = a.data.astype(float), b.data.astype(float), total.data
+            for part in (slice(k, k + 16) for k in range(0, len(right), 16)):
+                sums = (sums + left[:, part] @ right[part]).astype(np.float32)
+            return interpreter.TensorHandle(sums, total.dtype.scalar)
+
+        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+        make.dtype, make.tolerance = torch.float16, 3e-3
+    return make
+
+
+class Sequence:
+    """Outputs are in float32, so that rounding hides no difference."""
+
+    def __init__(self, make, kernels, heads, size, page, fp8, window):
+        self.make, self.kernels, self.page = make, kernels, page
+        self.length = 1200 if make.device == "cuda" else 150
+        cache, self.pages = make.paged([self.length], 1, size, page)
+        self.cache, self.q = cache.to(FP8) if fp8 else cache, make.randn(self.length, heads, size)
+        self.options = {"window": window, "sinks": make.randn(heads) if window else None}
+
+    def seen_from(self, start, end):
+        """The right answer, and a cache in which all that these queries must not read is NaN."""
+        cache, table = self.cache.float(), self.pages.blocks.clone()
+        unwritten = torch.arange(end, self.length, device=table.device)
+        cache[:, table[unwritten // self.page], :, unwritten % self.page] = torch.nan
+        pages = Pages(self.make.ints([end]), self.pages.starts, table)
+        q, cache = self.q[start:end], cache.to(self.cache.dtype)
+        return *plain_attention(q, cache, pages, [len(q)], **self.options), pages
+
+    def prefill(self, start, end, flat=False):
+        (expected, cache, pages), ints = self.seen_from(start, end), self.make.ints
+        sizes = np.array([end - start]), np.array([end])
+        layout = Flat(*map(ints, inputs.lay_flat(*sizes, 1 << 20))) if flat else None
+        out, starts = torch.empty_like(expected), ints([0, end - start])
+        self.kernels.prefill_attention(
+            self.q[start:end], cache, pages, starts, out, layout, **self.options
+        )
+        self.make.check(out, expected)
+        return out
+
+    def decode(self, position, common=0):
+        (expected, cache, pages), ints = self.seen_from(position, position + 1), self.make.ints
+        rows = 3 if common else 1
+        tiles = Tiles(ints([[0, rows]]), ints([common] * rows)) if common else None
+        pages = Pages(ints([position + 1] * rows), ints([0] * rows), pages.blocks)
+        q, out = self.q[[position] * rows], expected.new_empty(rows, *expected.shape[1:])
+        self.kernels.decode_attention(q, cache, pages, 2, out, tiles, **self.options)
+        return out[-1]
+
+    def disagreements(self):
+        whole, window = self.prefill(0, self.length), self.options["window"]
+        start, last = self.length - 43, self.length - 1
+        found = {"chunk": (self.prefill(start, last), whole[start:last])}
+        if self.make.device == "cpu" or torch.cuda.get_device_capability() == (9, 0):
+            found["flat"] = self.prefill(start, last, flat=True), whole[start:last]
+        for position in (0, 63, 64, start, last):
+            found[position] = self.decode(position), whole[position]
+        if not window:
+            found["shared"] = self.decode(last, common=96 // self.page * self.page), whole[last]
+        return [name for name, pair in found.items() if not torch.equal(*pair)]
+
+
+@pytest.mark.parametrize(
+    ("heads", "size", "page", "fp8", "window"),
+    [
+        (2, 64, 32, True, None),
+        (2, 32, 16, False, 41),
+        pytest.param(4, 128, 32, False, None, marks=SLOW),
+        pytest.param(4, 128, 32, True, None, marks=SLOW),
+        pytest.param(8, 128, 64, True, 100, marks=SLOW),
+        pytest.param(3, 64, 16, True, 7, marks=SLOW),
+        pytest.param(8, 64, 32, False, 128, marks=SLOW),
+        pytest.param(2, 256, 32, True, 41, marks=SLOW),
+        pytest.param(2, 256, 16, False, None, marks=SLOW),
+        pytest.param(8, 512, 32, True, None, marks=SLOW),
+        pytest.param(1, 16, 32, True, None, marks=SLOW),
+    ],
+)
+def test_the_attention_kernels_agree(make, monkeypatch, heads, size, page, fp8, window):
+    monkeypatch.setattr(inputs, "WORTH_FLAT", 0)
+    assert Sequence(make, FIXED, heads, size, page, fp8, window).disagreements() == []
+
+
+@SLOW
+def test_the_usual_attention_kernels_do_not(make, monkeypatch):
+    monkeypatch.setattr(inputs, "WORTH_FLAT", 0)
+    assert {"flat", "shared"} <= set(Sequence(make, KERNELS, 2, 64, 32, True, None).disagreements())
+
+
+@pytest.mark.parametrize(("outputs", "size", "biased"), [(300, 100, True), (1, 64, False)])
+def test_linear(make, outputs, size, biased):
+    if make.device == "cuda":
+        outputs, size = outputs * 20 + 1, size * 30
+    counts = [1, 70, 600, 5000] if make.device == "cuda" else [1, 70]
+    x, weight = make.randn(counts[-1], size), make.randn(outputs, size)
+    bias = make.randn(outputs) if biased else None
+    whole = FIXED.linear(x, weight, bias)
+    expected = REFERENCE.linear(x.float(), weight.float(), bias.float() if biased else None)
+    make.check(whole.view(1, -1), expected.view(1, -1))
+    for count in counts:
+        assert torch.equal(FIXED.linear(x[-count:].clone(), weight, bias), whole[-count:])
+
+
+@pytest.mark.parametrize("kernels", [FIXED, in_fixed_order(REFERENCE)], ids=["triton", "reference"])
+def test_a_recurrent_state_does_not_depend_on_how_its_tokens_came(make, kernels):
+    if make.device == "cuda" and not kernels.in_triton:
+        pytest.skip("a GPU never runs it")
+    make.tolerance *= 2
+    layer = Layer(make, PUBLISHED if make.device == "cuda" else SMALL)
+    given, outputs = layer.tokens(9), [layer.tokens(9)[2] for _ in range(2)]
+
+    def tokens(rows, out):
+        layer.tokens = lambda _: (given[0][rows], given[1][rows], outputs[out][rows])
+
+    tokens(slice(9), 0)  # `prefill` leaves out its last
+    layer.prefill(kernels, (8, -1, 0))
+    for rows, source, target in [(slice(2), -1, 2), (slice(1, 4), 2, 1), (slice(3, 7), 1, 1)]:
+        tokens(rows, 1)
+        layer.prefill(kernels, (len(given[0][rows]) - 1, source, target))
+    for row in (6, 7):
+        tokens(slice(row, row + 1), 1)
+        layer.decode(kernels, [1])
+    assert torch.equal(outputs[0][:8], outputs[1][:8])
+    whole, in_parts = (read_records(layer.records[n], layer.spec, make.dtype) for n in (0, 1))
+    assert all(map(torch.equal, whole, in_parts))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_alternatives_that_tie_come_in_the_order_of_their_ids(device):
+    logits = torch.randint(3, (5, 2051), generator=torch.Generator().manual_seed(0)).to(device)
+    logits = logits.to(torch.bfloat16)
+    logits[4, 2:] = -torch.inf
+    tokens, expected = torch.arange(5, device=device), logits.float().log_softmax(-1)
+
+    def read(rows, count):
+        scores = score(logits[rows].clone(), tokens[rows], count, fixed_order=True)
+        logits.cpu()  # waits for the device
+        return scores.read()
+
+    together = read(slice(5), 4)
+    for row, found in enumerate(together):
+        values, ids = (x[:4].tolist() for x in expected[row].sort(descending=True, stable=True))
+        assert [token for token, _ in found.top] == ids
+        assert [value for _, value in found.top] == pytest.approx(values)
+        assert read(slice(row, row + 1), 4) == [found]
