@@ -36,7 +36,7 @@ def _input_at(
     WINDOW_STRIDE: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> tl.tensor:
-    at = token.to(tl.int64)
+    at = tl.cast(token, tl.int64)
     old, new = channels[1] + (at + TAPS - 1) * WINDOW_STRIDE, channels[0] + at * QKV_STRIDE
     return tl.where(token < 0, _load_if((token < 0) & has_source, old), _load_if(token >= 0, new))
 
