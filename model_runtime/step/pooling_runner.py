@@ -46,5 +46,5 @@ class PoolingRunner(Runner):
         if batch.lengths[0] > batch.chunk_sizes[0]:
             assert self._begun is not None
             hidden = torch.cat([self._begun, hidden])
-        self._begun = hidden[-batch.lengths[-1] :]
+        self._begun = hidden[-batch.lengths[-1] :].clone()  # a graph's next replay overwrites them
         return hidden, Spans.of(batch.lengths, hidden.device)

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from protocol.config import Config
+from splitbatch._tables.input.images import image_parts
 from tests.cluster import read_rows, wait_for
 from tests.jobs.samples import answer, claim, prompt_of, results, submit
 from tests.splitbatch.cli.in_process import Runs
@@ -171,6 +172,12 @@ def test_check_takes_the_options_for_images(run, root, sandbox, vision_model):
     model = "--model", vision_model("qwen3_vl")
     status, said = run.commands("check", table, *options, *model, "--media-host", "127.0.0.1")
     assert status == 0 and "images: 1, with 6 of the prompt tokens" in said
+
+
+@pytest.mark.parametrize("cell", ['["a, b", "c"]', "['a, b', 'c']", "['a, b'\n 'c']"])
+def test_a_cell_of_text_may_spell_a_list_as_json_python_or_numpy_does(cell):
+    parts = image_parts([cell, "[]", "[1].png"], "page", for_responses=True)
+    assert [part["image_url"] for part in parts] == ["a, b", "c", "[1].png"]
 
 
 def test_a_mistyped_root_shows_before_the_model_loads(run, root):

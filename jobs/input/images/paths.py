@@ -34,7 +34,8 @@ def read_path(source: str, media_root: str | None) -> bytes:
         return _read_below(root, path.relative_to(root))
     except (OSError, ValueError, RuntimeError) as error:  # the last is for a loop of links
         cause = error.strerror if isinstance(error, OSError) else "it is not a valid path"
-        raise unavailable(f"cannot be read in --media-root: {cause}") from None
+        hint = "" if os.path.isabs(source) else ", where a relative path starts"
+        raise unavailable(f"cannot be read in --media-root{hint}: {cause}") from None
 
 
 def _read_below(root: Path, path: Path) -> bytes:

@@ -1,5 +1,6 @@
 """A table's cells as the image parts of a message."""
 
+import re
 from base64 import b64encode
 from typing import Any
 
@@ -7,6 +8,10 @@ import msgspec
 
 from jobs.validation.fields import Json, quoted
 from protocol.errors import RowError
+
+# A list or an array of names, as pandas writes it to a CSV file.
+_NAME = re.compile(r"'([^'\\]*)'")
+_PYTHON_LIST = re.compile(rf"\[(?:{_NAME.pattern},?\s*)*\]")
 
 
 def image_parts(cells: list[Any], columns: str, for_responses: bool) -> list[Json]:
@@ -32,6 +37,8 @@ def _sources(cell: Any) -> list[str]:
                 return _sources(msgspec.json.decode(cell))
             except msgspec.DecodeError:
                 return [cell]
+        case str() if _PYTHON_LIST.fullmatch(cell):
+            return _sources(_NAME.findall(cell))
         case str():
             return [cell]
         case bytes():
