@@ -30,8 +30,14 @@ class DecodeScheduler:
         report: Report,
         max_sequences: int,
         evict_held: Callable[[], bool],
+        refill: float = 0.0,
     ) -> None:
-        """`evict_held` frees KV that this worker's prefill stage holds, if it holds any."""
+        """`evict_held` frees KV that this worker's prefill stage holds, if it holds any.
+
+        Once the batch is full, the share `refill` of it must end before more is admitted. Prompts
+        then start together, and the steps between them only decode.
+        """
+        self._refill, self._refill_at = refill, max_sequences
         self._cache, self._incoming, self._report = cache, incoming, report
         self._max_sequences, self._evict_held = max_sequences, evict_held
         # Their KV is here, but some of their choices have not begun.
@@ -94,9 +100,12 @@ class DecodeScheduler:
     def admission(self, promised: list[SequenceGroup]) -> Callable[[SequenceGroup, int], bool]:
         """Tests, for one step only, whether a sequence group with so many new pages will fit."""
         coming = [*promised, *self._incoming.pulling, *(seq_group for seq_group, _ in self._ready)]
-        seats = self._max_sequences - len(self._running) - sum(len(g.choices) for g in coming)
-        if seats <= 0:
+        taken = len(self._running) + sum(len(g.choices) for g in coming)
+        if (seats := self._max_sequences - taken) <= 0:
+            self._filled_up(self._max_sequences)
+        if seats <= 0 or taken > self._refill_at:
             return lambda seq_group, cost: seq_group.urgent and self._has_pages_for_urgent(cost)
+        self._refill_at = self._max_sequences
         forecast = self._forecast()
         growth_of = lru_cache(None)(forecast.growth)  # a step can start hundreds of like rows
         for seq_group in coming:
@@ -111,6 +120,7 @@ class DecodeScheduler:
             if seq_group.urgent and self._may_displace():
                 return self._has_pages_for_urgent(cost)
             if (seats <= 0 and not seq_group.urgent) or cost > self._cache.free:
+                self._filled_up(self._max_sequences - max(seats, 0))
                 return False
             ticks = self._ticks(seq_group)
             growth, steps = growth_of(cost, ticks), ticks * self._cache.block_size
@@ -121,6 +131,8 @@ class DecodeScheduler:
             # One choice must fit; a sequence group's others start as room appears.
             self._booked_out = early or not forecast.claim(cost, growth, force=alone)
             if self._booked_out:
+                if not early:
+                    self._filled_up(running)
                 return False
             if others := len(seq_group.choices) - 1:
                 forecast.claim(
@@ -169,6 +181,10 @@ class DecodeScheduler:
             batch.shifts = {row: each.shift for row, each in enumerate(images) if each}
         self._batched = scheduled
         return self._draw(step, scheduled) if scheduled else None
+
+    def _filled_up(self, rows: int) -> None:
+        if wait_for := int(rows * self._refill):
+            self._refill_at = rows - wait_for
 
     def _advance(self) -> list[Sequence]:
         """The last step's rows that go on, each a token further; none if one lacks a block.

@@ -13,9 +13,10 @@ from model_runtime.step.batch import Batch
 from model_runtime.step.capture import Capture, side_stream
 from model_runtime.step.inputs import Inputs, Launch, PackedBatch, context_splits
 
-# Beyond the largest, a step is long enough to hide its launches. The sizes between 192 and 512 that
-# are left out fit cuBLAS's tiles so badly that the next one here is as fast, or faster.
+# The sizes between 192 and 512 that are left out fit cuBLAS's tiles so badly that the next one
+# here is as fast, or faster.
 _SIZES = [1, 2, 4, 8, 16, 32, 48, *range(64, 193, 32), 256, 320, 384, *range(512, 1025, 64)]
+_SIZES += range(1152, 2049, 128)
 _BUFFER_INTS = 1 << 20
 # From this size on there is a second graph, which reads shared prefixes once. It launches one more
 # kernel in each layer, so it must spare attention some tokens.

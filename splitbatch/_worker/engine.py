@@ -55,6 +55,7 @@ class Engine:
             report,
             max_sequences=runner.sizes.max_sequences,
             evict_held=lambda: self._prefill.evict(),
+            refill=runner.sizes.refill,
         )
         self._prefill = self._prefill_type(
             cache,
