@@ -4,10 +4,13 @@ Many rows set no `max_tokens`, so reserving the worst case would leave the pool 
 """
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from decode_workers.running import Ints
 from model_runtime.cache.manager import CacheManager
 from tokenization.sequences import SequenceGroup
+
+_FEWEST_LEFT = 16  # tokens
 
 
 class LengthEstimator:
@@ -25,7 +28,12 @@ class LengthEstimator:
         if seq_group.request.sampling.ignore_eos:
             return limit
         # A choice that has outlived the typical one is likely to go on for a good while.
-        return min(limit, max(int(self._typical) - generated, generated // 2, 16))
+        return min(limit, max(int(self._typical) - generated, generated // 2, _FEWEST_LEFT))
+
+    def all_remaining(self, generated: Ints, limits: Ints, ignore_eos: NDArray[np.bool_]) -> Ints:
+        """The same for many choices."""
+        likely = np.maximum(int(self._typical) - generated, generated // 2).clip(min=_FEWEST_LEFT)
+        return np.where(ignore_eos, limits, np.minimum(limits, likely))
 
 
 class Forecast:
@@ -36,7 +44,7 @@ class Forecast:
     not share.
     """
 
-    def __init__(self, cache: CacheManager, ticks_left: list[int], own_blocks: list[int]) -> None:
+    def __init__(self, cache: CacheManager, ticks_left: ArrayLike, own_blocks: ArrayLike) -> None:
         self._groups, self._state_pages = cache.groups, cache.state_pages
         ticks, own = np.array(ticks_left, np.int64), np.array(own_blocks, np.int64)
         horizon = int(ticks.max(initial=0)) + 2

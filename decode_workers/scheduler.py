@@ -1,7 +1,6 @@
 """The decode stage's scheduler: admit, batch continuously, preempt, finish."""
 
 import time
-from bisect import insort
 from collections import deque
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -10,6 +9,7 @@ from itertools import takewhile
 from decode_workers.forecast import Forecast, LengthEstimator
 from decode_workers.incoming import IncomingKv
 from decode_workers.pacer import Pacer
+from decode_workers.running import Running, Scheduled
 from decode_workers.sequence import Sequence
 from kv_transfer.puller import Pulled
 from model_runtime.cache.manager import CacheManager
@@ -42,8 +42,8 @@ class DecodeScheduler:
         self._max_sequences, self._evict_held = max_sequences, evict_held
         # Their KV is here, but some of their choices have not begun.
         self._ready: deque[tuple[SequenceGroup, SequenceKv]] = deque()
-        self._running: list[Sequence] = []  # the oldest first
-        self._batched: list[Sequence] = []  # the rows of the last batch
+        self._running = Running(max_sequences)
+        self._batched: Scheduled | None = None  # the rows of the last batch
         self._lengths = LengthEstimator()
         self._pacer = pacer
         self._checkpoint_at = 0.0
@@ -72,10 +72,11 @@ class DecodeScheduler:
         if len(self._running) >= self._max_sequences:
             return None
         row = len(step.batch.lengths) - 1
-        sequence = Sequence(choice, kv, self._cache.shared_tokens(kv), row)
-        self._seat(sequence)
+        take = partial(self._push, self._seat(choice, kv, row), len(step.draws))
+        step.draws.append(choice)
+        step.rows.append(row)
         self._report(Decoding(choice.seq_group.attempt, 0))
-        return self._draw(step, [sequence])
+        return take
 
     def pulled(self, pulled: Pulled) -> None:
         if arrived := self._incoming.finish(pulled):
@@ -90,7 +91,6 @@ class DecodeScheduler:
         for sequence in self._running:
             if is_aborted(sequence.choice.seq_group.attempt):
                 self._end(sequence)
-        self._running = [sequence for sequence in self._running if sequence.live]
 
     def ask_for_pages(self, count: int) -> None:
         """For an urgent sequence group. The next round preempts others, if it may."""
@@ -148,7 +148,9 @@ class DecodeScheduler:
 
     def offer(self, step: Step) -> Take | None:
         self._pacer.step()
-        if step.repeats and (going_on := self._advance()):
+        # Rows that have ended stay in a batch that advances, and write to blocks that they have
+        # given back. So nothing may be allocated for such a step.
+        if step.repeats and self._batched and (going_on := self._running.advance(self._batched)):
             step.batch.advance = True
             return self._draw(step, going_on)
         self._grow()
@@ -162,63 +164,34 @@ class DecodeScheduler:
         if step.opens_round and self._incoming.waiting:
             self._incoming.start(self.admission([]))
 
-        batch = step.batch
-        scheduled: list[Sequence] = []
-        for sequence in self._running:
-            if sequence.fed == sequence.end or sequence.length == sequence.kv.room:
-                continue  # its last token is on the way, or it waits for a block
-            tokens = sequence.choice.generation.tokens
-            known = sequence.fed < len(tokens)
-            batch.tokens.append(tokens[sequence.fed] if known else -1 - sequence.row)
-            sequence.row = len(scheduled)
-            sequence.fed += 1
-            sequence.length += 1
-            scheduled.append(sequence)
-        batch.lengths += [sequence.length for sequence in scheduled]
-        batch.tables += [sequence.kv.packed for sequence in scheduled]
+        self._batched = scheduled = self._running.schedule(step.batch)
         if self._has_shifts:
-            images = (sequence.choice.seq_group.images for sequence in scheduled)
-            batch.shifts = {row: each.shift for row, each in enumerate(images) if each}
-        self._batched = scheduled
-        return self._draw(step, scheduled) if scheduled else None
+            images = (choice.seq_group.images for choice in self._running.choices(scheduled))
+            step.batch.shifts = {row: each.shift for row, each in enumerate(images) if each}
+        return self._draw(step, scheduled) if len(scheduled.seats) else None
 
     def _filled_up(self, rows: int) -> None:
         if wait_for := int(rows * self._refill):
             self._refill_at = rows - wait_for
 
-    def _advance(self) -> list[Sequence]:
-        """The last step's rows that go on, each a token further; none if one lacks a block.
-
-        Rows that have ended stay in the batch, and write to blocks that they have given back. So
-        nothing may be allocated for such a step.
-        """
-        going_on = [s for s in self._batched if s.live and s.fed < s.end]
-        if any(s.length == s.kv.room for s in going_on):
-            return []
-        for sequence in going_on:
-            sequence.fed += 1
-            sequence.length += 1
-        return going_on
-
-    def _draw(self, step: Step, sequences: list[Sequence]) -> Take:
-        take = partial(self._take, sequences, len(step.draws))
-        step.draws += [sequence.choice for sequence in sequences]
-        step.rows += [sequence.row for sequence in sequences]
-        return take
+    def _draw(self, step: Step, scheduled: Scheduled) -> Take:
+        self._running.draw(step, scheduled)
+        return partial(self._take, scheduled)
 
     def _grow(self) -> None:
         """Gives a block to each sequence that has filled its last, at the youngest's expense."""
-        for s in [s for s in self._running if s.length == s.kv.room and s.fed < s.end]:
-            while s.live:
-                self._cache.grow(s.kv, s.length, s.length + 1)
-                if s.length < s.kv.room or not self._make_room():
+        for sequence, length, wanted in self._running.short_of_blocks(1):
+            while sequence.live:
+                self._cache.grow(sequence.kv, length, wanted)
+                self._running.note_blocks(sequence)
+                if length < sequence.kv.room or not self._make_room():
                     break
 
     def _grow_ahead(self, steps: int) -> None:
         """Gives out the blocks for a round's steps, as far as they are free."""
-        for s in self._running:
-            if (last := s.length + min(steps, s.end - s.fed)) > s.kv.room:
-                self._cache.grow(s.kv, s.length, last)
+        for sequence, length, wanted in self._running.short_of_blocks(steps):
+            self._cache.grow(sequence.kv, length, wanted)
+            self._running.note_blocks(sequence)
 
     def _make_room(self) -> bool:
         """Sends something back through prefill. The oldest sequence stays, so work advances."""
@@ -233,20 +206,16 @@ class DecodeScheduler:
         return True
 
     def _preempt_youngest(self) -> None:
-        youngest = self._running.pop()
+        youngest = self._running[-1]
+        self._end(youngest)
         if checkpoint := youngest.checkpoint():
             self._report(checkpoint)
         self._report(Preempted(youngest.choice.seq_group.attempt, [youngest.choice.index]))
-        self._end(youngest)
 
-    def _seat(self, sequence: Sequence) -> None:
-        """Urgent sequences count as older than all others, and so are preempted last."""
-        if (images := sequence.choice.seq_group.images) and images.shift:
+    def _seat(self, choice: ChoiceState, kv: SequenceKv, row: int = -1) -> Sequence:
+        if (images := choice.seq_group.images) and images.shift:
             self._has_shifts = True
-        if sequence.urgent:
-            insort(self._running, sequence, key=lambda each: not each.urgent)
-        else:
-            self._running.append(sequence)
+        return self._running.add(choice, kv, self._cache.shared_tokens(kv), row)
 
     def _may_displace(self) -> bool:
         """Urgent sequences push others out only while they are at most half of those that run."""
@@ -287,42 +256,45 @@ class DecodeScheduler:
                 self._ready.popleft()
                 cache.grow(kv, length, length + 1)
             else:
-                forecast = forecast or self._forecast()
+                if forecast is None:
+                    forecast = self._forecast()
+                    growth_of = lru_cache(None)(forecast.growth)
                 force = not self._running or (seq_group.urgent and self._may_displace())
-                if not forecast.claim(cost, forecast.growth(0, self._ticks(seq_group)), force):
+                if not forecast.claim(cost, growth_of(0, self._ticks(seq_group)), force):
                     return
                 kv = cache.fork(kv, length, step.batch)
-            self._seat(Sequence(ChoiceState(seq_group, index), kv, cache.shared_tokens(kv)))
+            self._seat(ChoiceState(seq_group, index), kv)
 
-    def _take(self, scheduled: list[Sequence], first_draw: int, output: Output) -> None:
-        tokens, scores, ended = output.tokens, output.scores, False
-        for draw, sequence in enumerate(scheduled, first_draw):
-            if sequence.live:
-                self.generated_tokens += 1
-                if sequence.choice.push(tokens[draw], scores.get(draw)):
-                    self._lengths.learn(sequence.choice.seq_group, sequence.fed)
-                    self._report(sequence.choice)
-                    self._end(sequence)
-                    ended = True
-        if ended:
-            self._running = [sequence for sequence in self._running if sequence.live]
+    def _take(self, scheduled: Scheduled, output: Output) -> None:
+        kept, others = self._running.take(scheduled, output.tokens)
+        self.generated_tokens += kept
+        for draw, sequence in others:
+            self._push(sequence, draw, output)
         if time.monotonic() >= self._checkpoint_at:
             self._checkpoint_at = time.monotonic() + _CHECKPOINT_SECONDS
-            for checkpoint in filter(None, map(Sequence.checkpoint, self._running)):
-                self._report(checkpoint)
+            for sequence in self._running:
+                self._running.catch_up(sequence)
+                if checkpoint := sequence.checkpoint():
+                    self._report(checkpoint)
+
+    def _push(self, sequence: Sequence, draw: int, output: Output) -> None:
+        if sequence.live:
+            choice = sequence.choice
+            self.generated_tokens += 1
+            if choice.push(output.tokens[draw], output.scores.get(draw)):
+                self._lengths.learn(choice.seq_group, len(choice.generation.tokens))
+                self._report(choice)
+                self._end(sequence)
 
     def _end(self, sequence: Sequence) -> None:
         # A step in flight may still write to these blocks, but their next user comes after it.
-        sequence.live = False
+        self._running.remove(sequence)
         self._cache.release(sequence.kv)
 
     def _forecast(self) -> Forecast:
-        cache, remaining = self._cache, self._lengths.remaining
-        return Forecast(
-            cache,
-            [cache.blocks_for(remaining(s.choice.seq_group, s.fed + 1)) for s in self._running],
-            [(s.kv.room - s.shared) // cache.block_size for s in self._running],
-        )
+        size, running = self._cache.block_size, self._running
+        remaining = self._lengths.all_remaining(*running.progress())
+        return Forecast(self._cache, -(-remaining // size), running.own_room() // size)
 
     def _ticks(self, seq_group: SequenceGroup) -> int:
         generated = len(next(iter(seq_group.choices.values())).tokens)

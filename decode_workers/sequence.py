@@ -7,19 +7,12 @@ from tokenization.sequences import ChoiceState
 
 
 class Sequence:
-    __slots__ = ("choice", "end", "fed", "kv", "length", "live", "row", "saved", "shared")
+    __slots__ = ("choice", "kv", "live", "saved", "seat")
 
-    def __init__(self, choice: ChoiceState, kv: SequenceKv, shared: int, row: int = -1) -> None:
-        """With `row`, the step that draws its first token is still under way."""
+    def __init__(self, choice: ChoiceState, kv: SequenceKv, seat: int, saved: int) -> None:
         self.choice, self.kv = choice, kv
-        self.shared = shared  # leading tokens whose memory its end will not free
-        # Generated tokens that a step has taken as input. Scheduling runs a step ahead, so the
-        # next input may be one that is not in the choice yet: what `row` drew in that step.
-        self.fed = len(choice.generation.tokens) - (row < 0)
-        self.row = row
-        self.end = choice.seq_group.max_tokens - 1  # the last token is never fed
-        self.length = len(choice.prompt_ids) + self.fed  # tokens with KV
-        self.saved = self.fed  # tokens that the coordinator is sure to have
+        self.seat = seat  # its place in the arrays of `Running`, while it is live
+        self.saved = saved  # tokens that the coordinator is sure to have
         self.live = True
 
     @property

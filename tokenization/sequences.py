@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain
 
 from protocol.errors import NON_FINITE_LOGITS, Failure
@@ -83,10 +82,17 @@ class ChoiceState:
             or sampling.repetition_penalty != 1
             or (sampling.temperature and (sampling.top_k or sampling.min_p))
         )
-        for token in self.generation.tokens:
-            self._advance(token)
+        # Nothing looks at a quiet choice's tokens until it ends, at one of `end_ids` or at its
+        # length. So all others may be added to `generation` late, and without `push`.
+        self.quiet = self.plain and not (
+            self.matcher or self._rules.strings or sampling.logprobs is not None
+        )
+        self.end_ids = self._rules.end_ids
+        if not self.quiet:
+            for token in self.generation.tokens:
+                self._advance(token)
 
-    @cached_property
+    @property
     def distinct_prompt_ids(self) -> list[int]:
         if self.seq_group.distinct_ids is None:
             self.seq_group.distinct_ids = list(set(self.prompt_ids))
@@ -97,7 +103,10 @@ class ChoiceState:
         if token == NO_TOKEN:
             self._drew_nothing = True
             return True
-        self.generation.tokens.append(token)
+        tokens = self.generation.tokens
+        tokens.append(token)
+        if self.quiet:
+            return token in self.end_ids or len(tokens) >= self.seq_group.max_tokens
         if score is not None:
             # A step finds as many alternatives as its most demanding row wants.
             self.generation.scores.append(Score(score.logprob, score.top[: self.sampling.logprobs]))

@@ -4,10 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from model_runtime.kernels import Kernels
-from model_runtime.sampling.draws import Draw, FillMasks, noise_keys
+from model_runtime.sampling.draws import (
+    SETTINGS,
+    Draw,
+    FillMasks,
+    Settings,
+    noise_keys,
+    settings_of,
+)
 from model_runtime.sampling.logit_edits import edit_logits, floors
 from model_runtime.sampling.scores import DeviceScores, score
 from model_runtime.step.inputs import upload
@@ -26,30 +34,33 @@ class Sampler:
         """At most `most_copied` rows of logits are copied to float32 at a time."""
         self._kernels, self._fill_masks, self._most_copied = kernels, fill_masks, most_copied
 
-    def sample(self, logits: Tensor, rows: list[int], draws: list[Draw]) -> Drawn:
-        """Draw i reads logits[rows[i]]; the choices of one prompt share a row."""
+    def sample(self, logits: Tensor, rows: list[int], draws: list[Draw], known: Settings) -> Drawn:
+        """Draw i reads logits[rows[i]]; the choices of one prompt share a row.
+
+        `known` has the settings of the first draws, whose choices may lack their latest tokens.
+        """
         device = logits.device
-        source = upload(np.array(rows, np.int32), device)
+        source = upload(np.fromiter(rows, np.int32, len(rows)), device)
         if not draws:
             return Drawn(source, source, [])
+        settings = np.concatenate([known, settings_of(draws[len(known) :])], dtype=SETTINGS)
         # In place: the choices that share a row are at the same point of one grammar.
-        masked = [i for i, draw in enumerate(draws) if draw.matcher is not None and draw.plain]
+        masked = _numbers(settings["masked"] & settings["plain"])
         self._mask(logits, [rows[i] for i in masked], [draws[i] for i in masked])
-        edited = [i for i, draw in enumerate(draws) if not draw.plain]
+        edited = _numbers(~settings["plain"])
         if not edited:
-            tokens = self._draw(logits, source, draws)
+            tokens = self._draw(logits, source, settings)
         else:
             tokens = torch.empty_like(source)
-            if plain := [i for i, draw in enumerate(draws) if draw.plain]:
+            if plain := _numbers(settings["plain"]):
                 at = upload(np.array(plain), device)
-                tokens[at] = self._draw(logits, source[at], [draws[i] for i in plain])
+                tokens[at] = self._draw(logits, source[at], settings[plain])
             for part, at in self._parts(edited, device):
                 copies = logits[source[at]].float().contiguous()
-                tokens[at] = self._draw_edited(copies, [draws[i] for i in part])
+                tokens[at] = self._draw_edited(copies, [draws[i] for i in part], settings[part])
 
         scores = []
-        scored = [i for i, draw in enumerate(draws) if draw.sampling.logprobs is not None]
-        for part, at in self._parts(scored, device):
+        for part, at in self._parts(_numbers(settings["scored"]), device):
             alternatives = max(draws[i].sampling.logprobs or 0 for i in part)
             own = score(logits[source[at]], tokens[at], alternatives, self._kernels.fixed_order)
             scores.append((part, own))
@@ -60,12 +71,12 @@ class Sampler:
         parts = [numbers[first : first + size] for first in range(0, len(numbers), size)]
         return [(part, upload(np.array(part), device)) for part in parts]
 
-    def _draw_edited(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+    def _draw_edited(self, logits: Tensor, draws: list[Draw], settings: Settings) -> Tensor:
         edit_logits(logits, draws)
-        masked = [i for i, draw in enumerate(draws) if draw.matcher is not None]
+        masked = _numbers(settings["masked"])
         self._mask(logits, masked, [draws[i] for i in masked])
         every_row = torch.arange(len(draws), dtype=torch.int32, device=logits.device)
-        return self._draw(logits, every_row, draws, floors(logits, draws))
+        return self._draw(logits, every_row, settings, floors(logits, draws))
 
     def _mask(self, logits: Tensor, rows: list[int], draws: list[Draw]) -> None:
         if draws:
@@ -76,17 +87,22 @@ class Sampler:
             self._kernels.mask_logits(logits, at, masks.to(device, non_blocking=True))
 
     def _draw(
-        self, logits: Tensor, rows: Tensor, draws: list[Draw], floor: Tensor | None = None
+        self, logits: Tensor, rows: Tensor, settings: Settings, floor: Tensor | None = None
     ) -> Tensor:
-        settings = np.full((3, len(draws)), -np.inf, np.float32)
-        settings[0] = [draw.sampling.temperature for draw in draws]
-        settings[0, settings[0] < _COLDEST] = 0
-        keys = np.zeros((len(draws), 2), np.int32)
-        if settings[0].any():
-            settings[1] = [draw.sampling.top_p for draw in draws]
-            keys = noise_keys(draws)
-        temperature, top_p, no_floor = upload(settings, logits.device)
+        floats = np.full((3, len(settings)), -np.inf, np.float32)
+        floats[0] = settings["temperature"]
+        floats[0, floats[0] < _COLDEST] = 0
+        keys = np.zeros((len(settings), 2), np.int32)
+        if floats[0].any():
+            floats[1] = settings["top_p"]
+            keys = noise_keys(settings)
+        temperature, top_p, no_floor = upload(floats, logits.device)
         floor = no_floor if floor is None else floor
         return self._kernels.sample(
             logits, rows, temperature, top_p, floor, upload(keys, logits.device)
         )
+
+
+def _numbers(chosen: NDArray[np.bool_]) -> list[int]:
+    numbers: list[int] = chosen.nonzero()[0].tolist()
+    return numbers

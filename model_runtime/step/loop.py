@@ -19,7 +19,7 @@ import torch
 from numpy.typing import NDArray
 
 from model_runtime.cache.manager import CacheManager
-from model_runtime.sampling.draws import Draw
+from model_runtime.sampling.draws import Draw, Settings, settings_of
 from model_runtime.sampling.sampler import Sampler
 from model_runtime.step.batch import Batch
 from model_runtime.step.runner import Forward, Runner
@@ -45,6 +45,7 @@ class Step:
     batch: Batch = field(default_factory=Batch)
     draws: list[Draw] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)  # for each draw, its sequence in the batch
+    settings: Settings = field(default_factory=lambda: settings_of([]))  # of decode's draws
     images: list[ImagePart] = field(default_factory=list)  # for each of the batch's image runs
 
 
@@ -89,7 +90,7 @@ class StepLoop:
         return self.busy
 
     def _sample(self, step: Step, forward: Forward, takes: list[Take]) -> Callable[[], None]:
-        drawn = self._sampler.sample(forward.logits, step.rows, step.draws)
+        drawn = self._sampler.sample(forward.logits, step.rows, step.draws, step.settings)
         self._runner.feed_back(drawn)
         tokens, scored = drawn.tokens.to("cpu", non_blocking=True), drawn.scores
         pooled = None if forward.pooled is None else forward.pooled.to("cpu", non_blocking=True)
