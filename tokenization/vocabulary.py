@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Callable
+from operator import itemgetter
 
 from protocol.errors import UsageError
 from tokenization.pipeline import Pipeline
@@ -59,6 +60,8 @@ class Vocabulary:
 
     def join(self, tokens: list[int]) -> bytes:
         pieces, size = self.pieces, len(self.pieces)
+        if len(tokens) > 1 and max(tokens) < size:
+            return b"".join(itemgetter(*tokens)(pieces))  # its cache misses overlap
         return b"".join([pieces[token] for token in tokens if token < size])
 
 

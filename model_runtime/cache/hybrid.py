@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from model_runtime.cache.keys import TOKEN_BYTES, key_of
 from model_runtime.cache.manager import CacheManager, Match, pages_for
 from model_runtime.cache.prefix_cache import MISSING, Node
 from model_runtime.cache.snapshots import Snapshot, SnapshotCache
 from model_runtime.cache.tables import SequenceKv
-from model_runtime.cache.waiting import TOKEN_BYTES, WaitingPrompts, key_of
+from model_runtime.cache.waiting import WaitingPrompts
 from model_runtime.step.batch import Batch, Segment
 from model_specs.sizes.cache_layout import Paging, StatePaging
 

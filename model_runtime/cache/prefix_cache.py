@@ -4,17 +4,19 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from operator import attrgetter
 
+from model_runtime.cache.keys import TOKEN_BYTES, common_tokens, key_of
+
 MISSING = -1
-_tokens = attrgetter("tokens")
+_key = attrgetter("key")
 
 
 class Node:
     """One block's worth of tokens after those of its ancestors. A leaf may have fewer."""
 
-    __slots__ = ("blocks", "children", "parent", "tokens")
+    __slots__ = ("blocks", "children", "key", "parent")
 
-    def __init__(self, parent: "Node | None", tokens: list[int], groups: int) -> None:
-        self.parent, self.tokens = parent, tokens
+    def __init__(self, parent: "Node | None", key: bytes, groups: int) -> None:
+        self.parent, self.key = parent, key
         self.blocks = [MISSING] * groups  # with their KV, in each group of layers
         self.children: list[Node] = []  # sorted, so those that begin alike are neighbours
 
@@ -26,35 +28,37 @@ class PrefixCache:
     def __init__(self, block_size: int, blocks_per_page: Sequence[int]) -> None:
         self._size, self._blocks_per_page = block_size, blocks_per_page
         # Sparse prefill gives other KV, so it starts from a root of its own.
-        self._roots = [Node(None, [], len(blocks_per_page)) for _ in range(2)]
+        self._roots = [Node(None, b"", len(blocks_per_page)) for _ in range(2)]
         self.pages: dict[int, list[tuple[Node, int]]] = {}  # the nodes and groups of its blocks
 
     def path(self, tokens: list[int], sparse: bool) -> list[Node]:
         """The root, and the nodes of as many whole blocks of `tokens` as are known."""
         path, size = [self._roots[sparse]], self._size
         for start in range(0, len(tokens) - size + 1, size):
-            wanted, children = tokens[start : start + size], path[-1].children
-            at = bisect_left(children, wanted, key=_tokens)
-            if at == len(children) or children[at].tokens != wanted:
+            wanted, children = key_of(tokens[start : start + size]), path[-1].children
+            at = bisect_left(children, wanted, key=_key)
+            if at == len(children) or children[at].key != wanted:
                 break
             path.append(children[at])
         return path
 
     def nearest(self, parent: Node, tokens: list[int]) -> tuple[int, list[int]]:
         """How many tokens the child that begins most like `tokens` shares, and its blocks."""
-        at = bisect_left(parent.children, tokens, key=_tokens)
-        neighbours = (
-            x for x in parent.children[max(at - 1, 0) : at + 1] if MISSING not in x.blocks
-        )
-        return max(((_common(tokens, x.tokens), x.blocks) for x in neighbours), default=(0, []))
+        key = key_of(tokens)
+        at = bisect_left(parent.children, key, key=_key)
+        neighbours = parent.children[max(at - 1, 0) : at + 1]
+        found = [
+            (common_tokens(key, x.key), x.blocks) for x in neighbours if MISSING not in x.blocks
+        ]
+        return max(found, default=(0, []))
 
     def insert(self, tokens: list[int], sparse: bool, tables: Sequence[Sequence[int]]) -> None:
         """`tables` has each group's blocks, of which some before the last may be MISSING."""
-        node, size = self._roots[sparse], self._size
-        for index, start in enumerate(range(0, len(tokens), size)):
-            wanted, children = tokens[start : start + size], node.children
-            at = bisect_left(children, wanted, key=_tokens)
-            if at == len(children) or children[at].tokens != wanted:
+        node, key, size = self._roots[sparse], key_of(tokens), self._size * TOKEN_BYTES
+        for index, start in enumerate(range(0, len(key), size)):
+            wanted, children = key[start : start + size], node.children
+            at = bisect_left(children, wanted, key=_key)
+            if at == len(children) or children[at].key != wanted:
                 children.insert(at, Node(node, wanted, len(tables)))
             node = children[at]
             for group, table in enumerate(tables):
@@ -67,10 +71,5 @@ class PrefixCache:
         for node, group in self.pages.pop(page):
             node.blocks[group] = MISSING
             while (parent := node.parent) and not node.children and max(node.blocks) == MISSING:
-                del parent.children[bisect_left(parent.children, node.tokens, key=_tokens)]
+                del parent.children[bisect_left(parent.children, node.key, key=_key)]
                 node = parent
-
-
-def _common(a: list[int], b: list[int]) -> int:
-    pairs = list(zip(a, b, strict=False))
-    return next((i for i, (x, y) in enumerate(pairs) if x != y), len(pairs))

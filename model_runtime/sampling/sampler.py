@@ -40,7 +40,7 @@ class Sampler:
         `known` has the settings of the first draws, whose choices may lack their latest tokens.
         """
         device = logits.device
-        source = upload(np.fromiter(rows, np.int32, len(rows)), device)
+        source = upload(np.array(rows, np.int32), device)
         if not draws:
             return Drawn(source, source, [])
         settings = np.concatenate([known, settings_of(draws[len(known) :])], dtype=SETTINGS)

@@ -1,5 +1,6 @@
 """A batch as the tensors that the model reads, sent to the device in one copy."""
 
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
@@ -182,6 +183,11 @@ def position_shifts(batch: Batch, sequences: int) -> Ints:
     return shifts
 
 
+def _padded(numbers: list[int], padding: int) -> Ints:
+    """`struct` reads a list in less than half the time that NumPy takes."""
+    return np.frombuffer(struct.pack(f"{len(numbers)}i{4 * padding}x", *numbers), np.int32)
+
+
 class PackedBatch:
     """The arrays of a batch, end to end. Padding adds decode rows that read and write nothing."""
 
@@ -199,7 +205,7 @@ class PackedBatch:
         """
         self.decodes = batch.decodes + padding
         self.every_token = bool(batch.scorings)
-        lengths = np.array(batch.lengths + [0] * padding, np.int32)
+        lengths = _padded(batch.lengths, padding)
         blocks = np.frombuffer(b"".join(batch.tables), np.int32)
         sizes = np.concatenate([table_sizes(batch, pools), np.zeros(padding, np.int64)])
         state, pools = pools[-1], [pool for pool in pools if not isinstance(pool, StatePool)]
@@ -212,12 +218,13 @@ class PackedBatch:
             slots = blocks[firsts + np.arange(state.layers)]
             self._state = PackedState(batch, state.layers, slots, padding)
 
-        counts = np.array([1] * self.decodes + batch.chunk_sizes)
+        counts = np.ones(len(lengths), np.int64)
+        counts[self.decodes :] = batch.chunk_sizes
         ends = counts.cumsum()
         owners = np.repeat(np.arange(len(counts)), counts)
         positions = (np.arange(ends[-1]) + (lengths - ends)[owners]).clip(min=0)
         query_starts = np.array([0, *accumulate(batch.chunk_sizes)])
-        tokens = np.array(batch.tokens + [0] * padding, np.int32)
+        tokens = _padded(batch.tokens, padding)
 
         sequences = _Sequences(lengths, sizes, blocks, owners, positions)
         self.groups = [
