@@ -19,6 +19,9 @@ from protocol.messages import Decoding, Preempted
 from tokenization.sequences import ChoiceState, Report, SequenceGroup
 
 _CHECKPOINT_SECONDS = 2.0
+# With brief steps: the share of a full batch that must end before more rows are admitted, and the
+# choices that may always fork in one step.
+_REFILL_SHARE, _FEWEST_FORKS = 1 / 8, 32
 
 
 class DecodeScheduler:
@@ -30,14 +33,15 @@ class DecodeScheduler:
         report: Report,
         max_sequences: int,
         evict_held: Callable[[], bool],
-        refill: float = 0.0,
+        brief_steps: bool = False,
     ) -> None:
         """`evict_held` frees KV that this worker's prefill stage holds, if it holds any.
 
-        Once the batch is full, the share `refill` of it must end before more is admitted. Prompts
-        then start together, and the steps between them only decode.
+        `brief_steps` hide little of the host's work. Prompts then start together, so that the steps
+        between them replay graphs, and the choices of one prompt start a few in each step.
         """
-        self._refill, self._refill_at = refill, max_sequences
+        self._brief_steps = brief_steps
+        self._refill_at = max_sequences  # nothing is admitted while there are more rows than this
         self._cache, self._incoming, self._report = cache, incoming, report
         self._max_sequences, self._evict_held = max_sequences, evict_held
         # Their KV is here, but some of their choices have not begun.
@@ -171,8 +175,8 @@ class DecodeScheduler:
         return self._draw(step, scheduled) if len(scheduled.seats) else None
 
     def _filled_up(self, rows: int) -> None:
-        if wait_for := int(rows * self._refill):
-            self._refill_at = rows - wait_for
+        if self._brief_steps and (to_end := int(rows * _REFILL_SHARE)):
+            self._refill_at = rows - to_end
 
     def _draw(self, step: Step, scheduled: Scheduled) -> Take:
         self._running.draw(step, scheduled)
@@ -239,7 +243,7 @@ class DecodeScheduler:
             self._preempt_youngest()
 
     def _begin_choices(self, step: Step, only_urgent: bool) -> None:
-        cache, forecast = self._cache, None
+        cache, forecast, forks = self._cache, None, 0
         while self._ready and len(self._running) < self._max_sequences:
             seq_group, kv = self._ready[0]
             if only_urgent and not seq_group.urgent:
@@ -256,6 +260,8 @@ class DecodeScheduler:
                 self._ready.popleft()
                 cache.grow(kv, length, length + 1)
             else:
+                if (forks := forks + 1) > self._most_forks(seq_group) * step.steps_left:
+                    return
                 if forecast is None:
                     forecast = self._forecast()
                     growth_of = lru_cache(None)(forecast.growth)
@@ -264,6 +270,13 @@ class DecodeScheduler:
                     return
                 kv = cache.fork(kv, length, step.batch)
             self._seat(ChoiceState(seq_group, index), kv)
+
+    def _most_forks(self, seq_group: SequenceGroup) -> int:
+        """For one step: twice as many as would keep the batch full. They end as gradually."""
+        if seq_group.urgent or not self._brief_steps:
+            return self._max_sequences
+        steps = max(self._lengths.remaining(seq_group, 1), 1)
+        return max(2 * self._max_sequences // steps, _FEWEST_FORKS)
 
     def _take(self, scheduled: Scheduled, output: Output) -> None:
         kept, others = self._running.take(scheduled, output.tokens)

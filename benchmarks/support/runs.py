@@ -51,7 +51,8 @@ class Outcome(NamedTuple):
     def __str__(self) -> str:
         report = self.report
         return (
-            f"{self.rate:,.0f} tokens/s ({report['rows']:,} rows, "
+            f"{self.rate:,.0f} tokens/s, {report['rows'] / report['job_seconds']:,.1f} rows/s "
+            f"({report['rows']:,} rows, "
             f"{report['completion_tokens']:,} tokens in {report['job_seconds']:.1f} s, "
             f"start-up {report['startup_seconds']:.0f} s, "
             f"{report['kv_bytes_moved'] / 1e9:.1f} GB of KV moved{self.experts_in_use})"

@@ -43,6 +43,17 @@ LLAMA_1B = LLAMA_8B | {  # Llama-3.2-1B
     "tie_word_embeddings": True,
     "rope_scaling": LLAMA_8B["rope_scaling"] | {"factor": 32.0},
 }
+SMOLLM2 = LLAMA_1B | {  # SmolLM2-135M
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "vocab_size": 49152,
+    "max_position_embeddings": 8192,
+    "rope_theta": 100000.0,
+    "rope_scaling": None,
+}
 QWEN3_8B: dict[str, Any] = {
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
@@ -56,6 +67,13 @@ QWEN3_8B: dict[str, Any] = {
     "vocab_size": 151936,
     "max_position_embeddings": 40960,
     "rope_theta": 1000000.0,
+}
+QWEN3_SMALL = QWEN3_8B | {  # Qwen3-0.6B
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "tie_word_embeddings": True,
 }
 QWEN3_14B = QWEN3_8B | {
     "hidden_size": 5120,
@@ -152,6 +170,8 @@ SHAPES = {
     "llama-3.1-8b": LLAMA_8B,
     "llama-3.1-8b-4bit": LLAMA_8B | AWQ,
     "llama-3.1-70b-4bit": LLAMA_70B | AWQ,
+    "smollm2-135m": SMOLLM2,
+    "qwen3-0.6b": QWEN3_SMALL,
     "qwen3-8b": QWEN3_8B,
     "qwen3-14b": QWEN3_14B,
     "qwen3-30b-a3b": QWEN3_30B,

@@ -46,6 +46,14 @@ class KvPool:
         window = f" in a window of {self.window}" if self.window else ""
         return f"{layers} layers of {block_size} tokens x {head_size} {dtype}{window}"
 
+    def copy_tokens(self, targets: Tensor, sources: Tensor) -> None:
+        """From slot to slot, and a layer at a time, since the copy passes through a buffer."""
+        size = self.block_size
+        to_block, to_token = targets // size, targets % size
+        from_block, from_token = sources // size, sources % size
+        for cache in self.data:
+            cache[:, to_block, :, to_token] = cache[:, from_block, :, from_token]
+
 
 @dataclass
 class StatePool(KvPool):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from model_runtime.cache.memory import describe_device, pool_pages, pool_tokens
@@ -181,6 +182,8 @@ class Runner:
             self._batch, self._limits = batch, None
             if batch.slot_copies:
                 self._copy_state(batch.slot_copies)
+            if batch.copies and self.sizes.brief and not batch.chunk_sizes:
+                batch = self._copy_ahead(batch)
             self._launch = self._load(batch, images)
         inputs, hidden = self._launch.inputs, self._launch.run()
         self._expert_use.step_queued(len(self._batch.tokens))
@@ -245,7 +248,7 @@ class Runner:
         is_ours = not (self.config.plugin or self.spec.fallback)
         how = capture if is_ours else partial(capture_warily, self.tp)
         try:
-            self._graphs = DecodeGraphs(self._hidden, self.pools, self.sizes.max_sequences, how)
+            self._graphs = DecodeGraphs(self._hidden, self.pools, self.sizes.graph_rows, how)
         except NotCapturable as error:
             torch.cuda.synchronize()
             if str(error):
@@ -286,6 +289,13 @@ class Runner:
         self._launch.inputs.advance(self._limits, size)
         if self._shifts is not None:
             self._launch.inputs.positions[: len(self._shifts)] += self._shifts
+
+    def _copy_ahead(self, batch: Batch) -> Batch:
+        """Only a chunk could write the sources. Without its copies, the batch suits a graph."""
+        for group, copies in batch.copies.items():
+            slots = upload(np.array([list(copies), list(copies.values())]), self.tp.device)
+            self.pools[group].copy_tokens(*slots)
+        return structs.replace(batch, copies={})
 
     def _copy_state(self, copies: dict[int, int]) -> None:
         pool = self.pools[-1]

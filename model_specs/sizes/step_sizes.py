@@ -19,7 +19,7 @@ _CHUNK, _SEQUENCES = (512, 8192, 16384), (256, 1024, 4096)
 _POOLING_CHUNK, _ENCODER_CHUNK, _CPU_ENCODER_CHUNK, _ENCODER_TEXTS = 32768, 65536, 1024, 4096
 # A dense model up to this hidden size is small: a GPU would run its usual step in less time than
 # the host takes to launch it. Up to half this size, the chunk doubles once more.
-_SMALL_HIDDEN, _SMALL_CHUNK, _SMALL_SEQUENCES, _SMALL_REFILL = 2048, 16384, 2048, 1 / 8
+_SMALL_HIDDEN, _SMALL_CHUNK, _SMALL_SEQUENCES = 2048, 16384, 2048
 _GRAPH_ROWS = 1024  # beyond these, the step of any other model hides its launches
 _SMALLEST_CHUNK, _FEWEST_SEQUENCES = 512, 64
 _STEP_SHARE = 1 / 6  # of the memory that the weights leave; the rest is for KV
@@ -31,8 +31,12 @@ class StepSizes(NamedTuple):
     prefill_chunk: int  # prompt tokens
     max_sequences: int  # that decode
     max_prompts: int  # that a step's chunks belong to
-    graph_rows: int  # the most that decode in a CUDA graph
-    refill: float  # the share of a full batch that must end before more rows are admitted
+    brief: bool  # the device runs a step that only decodes in less time than its launch would take
+
+    @property
+    def graph_rows(self) -> int:
+        """The most that decode in a CUDA graph."""
+        return min(self.max_sequences, _SMALL_SEQUENCES if self.brief else _GRAPH_ROWS)
 
     @property
     def tokens(self) -> int:
@@ -47,9 +51,8 @@ def step_sizes(config: Config, spec: ModelSpec, tp: int, device: Device) -> Step
         # Only a round's first step has a chunk, so a usual one would starve decode of rows.
         chunk *= min(config.decode_steps, 4)
     sequences = efficient_sequences(spec) if on_gpu else _CPU_SEQUENCES
-    graph_rows, refill = _GRAPH_ROWS, 0.0
-    if _is_small(spec, device):
-        sequences, graph_rows, refill = _SMALL_SEQUENCES, _SMALL_SEQUENCES, _SMALL_REFILL
+    if small := _is_small(spec, device):
+        sequences = _SMALL_SEQUENCES
         if not config.sparse_patterns:  # which were searched with the usual chunk
             chunk = max(chunk, _SMALL_CHUNK * (2 if 2 * spec.hidden_size <= _SMALL_HIDDEN else 1))
     size = ITEM_SIZES[choose_dtype(config, spec, device)]
@@ -61,8 +64,7 @@ def step_sizes(config: Config, spec: ModelSpec, tp: int, device: Device) -> Step
 
     def sizes() -> StepSizes:
         prompts = _ENCODER_TEXTS if spec.encoder else min(sequences, _MOST_PROMPTS)
-        prompts = config.max_sequences or prompts
-        return StepSizes(chunk, sequences, prompts, min(graph_rows, sequences), refill)
+        return StepSizes(chunk, sequences, config.max_sequences or prompts, brief=small)
 
     budget = room * _STEP_SHARE
     while on_gpu and not config.max_sequences and sequences > _FEWEST_SEQUENCES:

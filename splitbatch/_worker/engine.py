@@ -55,7 +55,7 @@ class Engine:
             report,
             max_sequences=runner.sizes.max_sequences,
             evict_held=lambda: self._prefill.evict(),
-            refill=runner.sizes.refill,
+            brief_steps=runner.sizes.brief,
         )
         self._prefill = self._prefill_type(
             cache,

@@ -42,12 +42,32 @@ def test_the_size_is_that_of_the_loaded_matrices(tmp_path, family, tp):
     [
         ("llama-3.1-8b", {}, 85, (8192, 1024)),
         ("qwen3-30b-a3b", {"quantization": "fp8"}, 85, (8192, 4096)),
+        ("qwen3-0.6b", {}, 85, (32768, 2048)),
+        ("qwen3-0.6b", {}, 8, (16384, 256)),
+        ("qwen3-0.6b", {"sparse_patterns": "p.json"}, 85, (8192, 2048)),
         ("qwen3-8b", {}, 24, (4096, 512)),
         ("qwen3-8b", {"prefill_chunk": 9000, "max_sequences": 3000}, 24, (9000, 3000)),
     ],
 )
 def test_steps_follow_the_model_and_the_memory(shape, name, settings, gigabytes, expected):
     assert step_sizes(*shape(name, **settings), 1, card(gigabytes))[:2] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "brief", "graph_rows"),
+    [
+        ("qwen3-0.6b", (9, 0), True, 2048),
+        ("qwen3-0.6b", (7, 5), False, 1024),
+        ("qwen3-0.6b", None, False, 128),
+        ("llama-3.1-8b", (9, 0), False, 1024),
+        ("qwen3-30b-a3b", (9, 0), False, 1024),  # its hidden size is a small model's
+    ],
+)
+def test_only_a_small_dense_model_on_a_fast_gpu_has_brief_steps(
+    shape, name, capability, brief, graph_rows
+):
+    sizes = step_sizes(*shape(name), 1, card(85, capability))
+    assert (sizes.brief, sizes.graph_rows) == (brief, graph_rows)
 
 
 @pytest.mark.parametrize(

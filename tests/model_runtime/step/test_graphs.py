@@ -106,7 +106,8 @@ class Decoder:
         (1, {1: 1, 2: None}),
         (32, {1: 1, 3: 4, 16: 16, 17: 32, 32: 32, 33: None}),
         (40, {40: 48, 49: None}),
-        (5000, {193: 256, 385: 512, 1024: 1024, 1025: None}),
+        (1024, {193: 256, 385: 512, 1024: 1024, 1025: None}),
+        (2048, {1025: 1152, 2048: 2048, 2049: None}),
     ],
 )
 def test_a_decode_step_takes_the_smallest_graph_that_holds_it(most_rows, sizes):
