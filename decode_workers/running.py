@@ -63,7 +63,8 @@ class Running:
         return len(self._ticket) - len(self._free)
 
     def __iter__(self) -> Iterator[Sequence]:
-        return iter(self._sequences[self._seats].tolist())
+        sequences: list[Sequence] = self._sequences[self._seats].tolist()
+        return iter(sequences)
 
     def __getitem__(self, place: int) -> Sequence:
         sequence: Sequence = self._sequences[self._seats[place]]

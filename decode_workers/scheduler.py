@@ -19,9 +19,10 @@ from protocol.messages import Decoding, Preempted
 from tokenization.sequences import ChoiceState, Report, SequenceGroup
 
 _CHECKPOINT_SECONDS = 2.0
-# With brief steps: the share of a full batch that must end before more rows are admitted, and the
-# choices that may always fork in one step.
-_REFILL_SHARE, _FEWEST_FORKS = 1 / 8, 32
+# With brief steps, a batch that was full admits more once this share of it has ended, or else after
+# so many steps.
+_REFILL_SHARE, _REFILL_STEPS = 1 / 8, 64
+_FEWEST_FORKS = 32  # that a brief step may always start
 
 
 class DecodeScheduler:
@@ -41,7 +42,8 @@ class DecodeScheduler:
         between them replay graphs, and the choices of one prompt start a few in each step.
         """
         self._brief_steps = brief_steps
-        self._refill_at = max_sequences  # nothing is admitted while there are more rows than this
+        # For so many more steps, nothing is admitted while there are more rows than this.
+        self._refill_steps, self._refill_rows = 0, 0
         self._cache, self._incoming, self._report = cache, incoming, report
         self._max_sequences, self._evict_held = max_sequences, evict_held
         # Their KV is here, but some of their choices have not begun.
@@ -107,9 +109,9 @@ class DecodeScheduler:
         taken = len(self._running) + sum(len(g.choices) for g in coming)
         if (seats := self._max_sequences - taken) <= 0:
             self._filled_up(self._max_sequences)
-        if seats <= 0 or taken > self._refill_at:
+        if seats <= 0 or (self._refill_steps > 0 and taken > self._refill_rows):
             return lambda seq_group, cost: seq_group.urgent and self._has_pages_for_urgent(cost)
-        self._refill_at = self._max_sequences
+        self._refill_steps = 0
         forecast = self._forecast()
         growth_of = lru_cache(None)(forecast.growth)  # a step can start hundreds of like rows
         for seq_group in coming:
@@ -152,6 +154,7 @@ class DecodeScheduler:
 
     def offer(self, step: Step) -> Take | None:
         self._pacer.step()
+        self._refill_steps -= 1
         # Rows that have ended stay in a batch that advances, and write to blocks that they have
         # given back. So nothing may be allocated for such a step.
         if step.repeats and self._batched and (going_on := self._running.advance(self._batched)):
@@ -175,8 +178,8 @@ class DecodeScheduler:
         return self._draw(step, scheduled) if len(scheduled.seats) else None
 
     def _filled_up(self, rows: int) -> None:
-        if self._brief_steps and (to_end := int(rows * _REFILL_SHARE)):
-            self._refill_at = rows - to_end
+        if self._brief_steps:
+            self._refill_steps, self._refill_rows = _REFILL_STEPS, rows - int(rows * _REFILL_SHARE)
 
     def _draw(self, step: Step, scheduled: Scheduled) -> Take:
         self._running.draw(step, scheduled)

@@ -41,8 +41,9 @@ def watch(rig):
     return launched
 
 
-@pytest.mark.parametrize("full", [{"max_sequences": 32}, {"kv_cache_tokens": 64 * 16}])
-def test_prompts_start_together_once_the_batch_has_been_full(tiny_model, brief, full):
+@matrix(("seats",), short_of=["seats", "pages"])
+def test_prompts_start_together_once_the_batch_has_been_full(tiny_model, brief, short_of):
+    full = {"max_sequences": 32} if short_of == "seats" else {"kv_cache_tokens": 64 * 16}
     rows = [request(random_ids(4, i), max_tokens=3 + i * 7 % 26) for i in range(90)]
     rigs = brief(tiny_model, **full), Rig(tiny_model, **SIZES | full)
     gathered, spread = map(watch, rigs)
@@ -52,14 +53,18 @@ def test_prompts_start_together_once_the_batch_has_been_full(tiny_model, brief, 
     assert len(gathered) < 1.15 * len(spread)
 
 
-def test_an_urgent_row_does_not_wait_for_the_batch_to_thin_out(tiny_model, brief):
+def test_a_free_seat_goes_to_an_urgent_row_at_once_and_to_another_before_long(tiny_model, brief):
     rig = brief(tiny_model, max_sequences=16)
-    for number in range(18):
-        rig.submit(number, request(random_ids(4, number), max_tokens=60 if number else 3))
+    for number, length in enumerate([3, *[120] * 15, 2]):
+        rig.submit(number, request(random_ids(4, number), max_tokens=length))
     rig.step_until(lambda: rig.choices)
     rig.submit("urgent", request([5, 6], max_tokens=2), urgent=True)
-    rig.step_until(lambda: len(rig.choices) > 1)
-    assert list(rig.choices) == [(0, 0), ("urgent", 0)]
+    ended_at = []
+    for count in (2, 3):
+        rig.step_until(lambda count=count: len(rig.choices) == count)
+        ended_at.append(rig.decode.engine.loop.steps)
+    assert list(rig.choices) == [(0, 0), ("urgent", 0), (16, 0)]
+    assert ended_at[0] < 10 and 64 < ended_at[1] < 80
 
 
 @matrix(("llama",), family=["llama", "gemma3", "qwen3_5"])
