@@ -14,7 +14,7 @@ from model_runtime.step.batch import Batch
 from model_runtime.step.inputs import upload
 from model_runtime.step.runner import settle
 from model_runtime.tensor_parallel import TensorParallel
-from model_runtime.weights.load import load_weights
+from model_runtime.weights.load import load_model
 from model_specs.spec import EncoderSpec
 from protocol.config import Config, Placement
 
@@ -27,7 +27,7 @@ class EncoderRunner:
     def __init__(self, config: Config, placement: Placement, tp: TensorParallel) -> None:
         self.tp = tp
         self.spec, self.dtype, self.sizes, kernels = settle(config, placement, tp)
-        self.model = load_weights(
+        self.model = load_model(
             Encoder, config, self.spec, tp, kernels, self.dtype, fused=not config.plugin
         )
         self.pools: list[KvPool] = []

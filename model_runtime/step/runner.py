@@ -113,6 +113,7 @@ class Runner:
             self.model = load_fallback(config, spec, tp, self.kernels, self.dtype)
         else:
             self.model = load_model(
+                Model,
                 config,
                 spec,
                 tp,

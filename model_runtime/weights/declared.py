@@ -125,7 +125,7 @@ class Weight(NamedTuple):
 
 
 class Weighted(nn.Module):
-    """A module whose parameters `load_weights` reads and sets."""
+    """A module whose parameters `load_model` reads and sets."""
 
     def __init__(self, **declared: Weight | None) -> None:
         """A parameter that is declared as None is set to None."""

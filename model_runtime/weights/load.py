@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from model_runtime.kernels import Kernels
 from model_runtime.kernels.operands import GroupScales
 from model_runtime.layers.build import Build
-from model_runtime.models.decoder import Model
 from model_runtime.tensor_parallel import TensorParallel
 from model_runtime.weights.adapter import Adapter
 from model_runtime.weights.checkpoint import Checkpoint
@@ -27,20 +26,6 @@ _Module = TypeVar("_Module", bound=nn.Module)
 
 
 def load_model(
-    config: Config,
-    spec: ModelSpec,
-    tp: TensorParallel,
-    kernels: Kernels,
-    dtype: torch.dtype,
-    *,
-    fused: bool,
-    patterns: list[list[Pattern]] | None = None,
-) -> Model:
-    """See `Build` for the last two."""
-    return load_weights(Model, config, spec, tp, kernels, dtype, fused=fused, patterns=patterns)
-
-
-def load_weights(
     make: Callable[[Build], _Module],
     config: Config,
     spec: ModelSpec,
@@ -51,7 +36,7 @@ def load_weights(
     fused: bool,
     patterns: list[list[Pattern]] | None = None,
 ) -> _Module:
-    """Likewise for any kind of model that declares its weights."""
+    """`make` is the model's class. See `Build` for the last two."""
 
     def build(tied: bool, is_stored: Callable[[str], bool], read: Read) -> _Module:
         own = replace(spec, tied_embeddings=tied)

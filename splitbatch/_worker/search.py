@@ -10,6 +10,7 @@ import torch
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from model_runtime.kernels import REFERENCE
+from model_runtime.models.decoder import Model
 from model_runtime.tensor_parallel import TensorParallel
 from model_runtime.weights.load import load_model
 from model_specs.formats.precision import ITEM_SIZES
@@ -69,7 +70,7 @@ def _run_rank(rank: int, task: _Search) -> None:
     tp = TensorParallel(config, placement, rank, str(task.folder / "meet"))
     dtype = getattr(torch, spec.dtype if spec.dtype in ITEM_SIZES else "float32")
     try:
-        model = load_model(config, spec, tp, REFERENCE, dtype, fused=False)
+        model = load_model(Model, config, spec, tp, REFERENCE, dtype, fused=False)
     except UsageError as error:
         draft = task.folder / f"draft-{rank}"
         draft.write_text(str(error))

@@ -11,6 +11,7 @@ from transformers.models.gemma4 import modeling_gemma4
 from transformers.models.gpt_oss import modeling_gpt_oss
 
 from model_runtime.kernels import REFERENCE
+from model_runtime.models.decoder import Model
 from model_runtime.weights.load import load_model
 from model_specs.load import load_spec
 from model_specs.spec import GELU_TANH, Activation, DenseSpec, ExpertsSpec, FusedExperts
@@ -84,7 +85,9 @@ def shares(folder, mlp, tensors, size, **changes):
     spec = replace(spec, layer_specs=(replace(spec.layer_specs[0], mlp=mlp),), **changes)
     for rank in range(size):
         tp = SimpleNamespace(rank=rank, size=size, device=torch.device("cpu"), sum=lambda x: x)
-        yield load_model(config, spec, tp, REFERENCE, torch.float32, fused=False).layers[0].mlp
+        yield (
+            load_model(Model, config, spec, tp, REFERENCE, torch.float32, fused=False).layers[0].mlp
+        )
 
 
 def check(got, expected, weight_format):

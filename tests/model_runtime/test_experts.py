@@ -9,6 +9,7 @@ import torch
 
 from model_runtime.kernels import REFERENCE
 from model_runtime.kernels.reference import products
+from model_runtime.models.decoder import Model
 from model_runtime.step import expert_use
 from model_runtime.weights.load import load_model
 from model_specs.load import load_spec
@@ -31,7 +32,9 @@ def ranks(folder, size, **settings):
     config = Config(model=str(folder), **settings)
     for rank in range(size):
         tp = SimpleNamespace(rank=rank, size=size, device=torch.device("cpu"), sum=lambda x: x)
-        yield load_model(config, load_spec(config), tp, REFERENCE, torch.float32, fused=False)
+        yield load_model(
+            Model, config, load_spec(config), tp, REFERENCE, torch.float32, fused=False
+        )
 
 
 def matrix_bytes(model):

@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from model_runtime.kernels import REFERENCE
+from model_runtime.models.decoder import Model
 from model_runtime.weights.load import load_model
 from model_specs.load import load_spec
 from protocol.config import Config
@@ -129,7 +130,9 @@ def test_each_rank_loads_what_it_would_of_the_merged_model(tmp_path, quantizatio
     def load(model, rank):
         config = Config(model=str(model), quantization=quantization)
         tp = SimpleNamespace(rank=rank, size=3, device=torch.device("cpu"))
-        loaded = load_model(config, load_spec(config), tp, REFERENCE, torch.float32, fused=False)
+        loaded = load_model(
+            Model, config, load_spec(config), tp, REFERENCE, torch.float32, fused=False
+        )
         return {name: x.float() for name, x in loaded.named_parameters()}
 
     for rank in range(3):
