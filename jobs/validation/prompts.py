@@ -19,13 +19,19 @@ from jobs.validation.images import ReadImage, is_image, listed_sources, read_ima
 from protocol.requests import Chat, Prompt, Text, Tokens
 
 _ROLES = ("system", "user", "assistant", "tool", "function", "ipython")
+_IDS = list[TokenId]
 
 
 def plain_prompt(fields: Json, like: Prompt) -> Prompt | None:
     """The row's prompt with the settings of `like`, if it is valid just as it stands."""
     if type(like) is Text:
         text = fields.get("prompt")
-        return Text(text, like.add_special_tokens) if text and type(text) is str else None
+        if text and type(text) is str:
+            return Text(text, like.add_special_tokens)
+        try:
+            return Tokens(msgspec.convert(text, _IDS)) if text else None
+        except msgspec.ValidationError:
+            return None
     messages = fields.get("messages")
     if not (type(like) is Chat and messages and type(messages) is list):
         return None
@@ -58,7 +64,7 @@ def _prompt(prompt: Any, add_special_tokens: bool) -> Prompt:
     if isinstance(prompt, str):
         return Text(prompt, add_special_tokens)
     try:
-        return Tokens(msgspec.convert(prompt, list[TokenId], strict=False))
+        return Tokens(msgspec.convert(prompt, _IDS, strict=False))
     except msgspec.ValidationError as error:
         raise invalid("prompt", f"must be text, token ids or a list of either: {error}") from None
 

@@ -85,6 +85,17 @@ def test_lists_of_prompts():
     assert request({"prompt": [4, 5]}).prompt == Tokens([4, 5])
 
 
+@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize(
+    "prompt", [[4, 5], [4.0, "5"], [[4], [5]], ["4"], [], [-1], [True], [1 << 40], 7, {"a": 1}]
+)
+def test_token_ids_are_read_alike_under_settings_that_were_seen_before(prompt, n):
+    seasoned, fresh = RowParser("m", 0, 0), RowParser("m", 0, 0)
+    assert seasoned.parse(1, RawRow(1, {"prompt": [9], "n": n, "echo": True})).payload
+    row = RawRow(2, {"prompt": prompt, "n": n, "echo": True})
+    assert seasoned.parse(2, row) == fresh.parse(2, row)
+
+
 def test_unseeded_rows_differ_by_job_row_and_prompt():
     def seeds():
         rows = [parse({"prompt": ["a", "a"]}, n, seed) for n in (1, 2) for seed in (1, 2)]
