@@ -1,5 +1,6 @@
 """The decode stage's scheduler: admit, batch continuously, preempt, finish."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from model_runtime.cache.tables import SequenceKv
 from model_runtime.step.loop import Output, Step, Take
 from protocol.messages import Decoding, Preempted
 from tokenization.sequences import ChoiceState, Report, SequenceGroup
+
+log = logging.getLogger(__name__)
 
 _CHECKPOINT_SECONDS = 2.0
 # With brief steps, a batch that was full admits more once this share of it has ended, or else after
@@ -56,6 +59,7 @@ class DecodeScheduler:
         self._booked_out = False  # the free pages are all needed by what runs already
         self._pages_wanted = 0  # by an urgent sequence group that the last round could not start
         self._has_shifts = False  # some sequence has had images that shift its positions
+        self._preemptions = 0
         self.generated_tokens = 0
 
     @property
@@ -215,6 +219,11 @@ class DecodeScheduler:
     def _preempt_youngest(self) -> None:
         youngest = self._running[-1]
         self._end(youngest)
+        self._preemptions += 1
+        if self._preemptions.bit_count() == 1:
+            log.info(
+                "preemption number %d: a sequence goes back through prefill", self._preemptions
+            )
         if checkpoint := youngest.checkpoint():
             self._report(checkpoint)
         self._report(Preempted(youngest.choice.seq_group.attempt, [youngest.choice.index]))

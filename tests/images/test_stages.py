@@ -248,3 +248,12 @@ def test_logprobs_match_transformers_on_a_gpu(vision_model, family, dtype, toler
     ]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert worst_error(rig, model, family, requests) < tolerance
+
+
+@pytest.mark.parametrize("family", families())
+def test_under_reproducible_no_bit_depends_on_the_other_images(vision_model, family):
+    model = vision_model(family)
+    requests = [image_request("look at ", WIDE, " and ", TALL), image_request(OTHER_WIDE, "who")]
+    together = rig_for(model, reproducible=True).run(requests)
+    rig = rig_for(model, "split", reproducible=True, prefill_chunk=29)
+    assert [rig.run([each])[0] for each in requests[::-1]] == together[::-1]

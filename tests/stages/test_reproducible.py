@@ -7,11 +7,13 @@ import torch
 
 from model_runtime.kernels import REFERENCE
 from model_runtime.step import kernel_choice
+from model_specs.load import load_spec
+from protocol.config import Config
 from protocol.errors import UsageError
 from tests import oracle
 from tests.matrix import matrix
 from tests.stages.rig import Rig, random_ids, request
-from tests.tiny_models import FAMILIES, save_model
+from tests.tiny_models import FAMILIES, SMOL, save_model
 
 FP8 = {"quantization": "fp8", "kv_dtype": "fp8"}
 FORMATS = {"plain": {}, "bf16": {"dtype": "bfloat16"}, "fp8": FP8}
@@ -39,7 +41,8 @@ def other_jobs(model, rows, expected, **settings):
     shuffled = dict(zip(order, run(rig, [rows[n] for n in order]), strict=True))
     yield "shuffled, split and in small steps", [shuffled[n] for n in range(len(rows))]
 
-    rig = Rig(model, prefix_sharing=False, decode_steps=4, kv_block_size=64, **settings)
+    rounds = {"decode_steps": 4, "max_sequences": 8, "prefill_chunk": 512}
+    rig = Rig(model, prefix_sharing=False, kv_block_size=64, **rounds | settings)
     yield "unshared, in rounds", run(rig, rows)
     yield "alone", [run(rig, [row])[0] for row in rows[:2]] + expected[2:]
 
@@ -53,7 +56,6 @@ def other_jobs(model, rows, expected, **settings):
 
 @matrix(
     ("llama", "plain"),
-    ("gpt_oss", "fp8"),
     family=FAMILIES,
     number_format=FORMATS,
 )
@@ -66,6 +68,28 @@ def test_no_bit_depends_on_the_job(tmp_path, family, number_format):
     if number_format == "plain":
         for row, generation in zip(rows, expected, strict=True):
             assert max(oracle.logprob_errors(model, row.prompt.ids, generation)) < 1e-4
+
+
+@pytest.mark.slow
+def test_real_weights():
+    rows = requests()[1:5]
+    expected = run(Rig(SMOL, reproducible=True, kv_cache_tokens=1024), rows)
+    rig = Rig(SMOL, "split", reproducible=True, kv_cache_tokens=1024, prefill_chunk=23)
+    assert run(rig, rows[::-1]) == expected[::-1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number_format", ["bf16", "fp8"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss", "gemma4", "qwen3_5_moe"])
+def test_on_a_gpu(tmp_path, family, number_format):
+    """Prompts are long enough for a flat copy, and their shared prefix for a tile."""
+    sizes = {"head_dim": 256, "global_head_dim": 512} if "gemma4" in family else {"head_dim": 128}
+    model, rows = save_model(tmp_path, **FAMILIES[family] | sizes), requests(scale=12)
+    settings = FORMATS["bf16"] | FORMATS[number_format] | {"reproducible": True}
+    settings |= {"device": "cuda:0", "kv_transport": "zmq", "kv_cache_tokens": 16384}
+    expected = run(Rig(model, max_sequences=16, prefill_chunk=2048, **settings), rows)
+    for name, found in other_jobs(model, rows, expected, **settings):
+        assert found == expected, name
 
 
 def test_without_the_flag_the_same_jobs_differ(tiny_model):
@@ -87,3 +111,18 @@ def test_a_group_refuses_to_start_if_a_kernel_depends_on_its_step(tiny_model, mo
     monkeypatch.setattr(kernel_choice, "in_fixed_order", spoilt)
     with pytest.raises(UsageError, match=r"--reproducible cannot .* other logits in a step of 1 "):
         Rig(tiny_model, reproducible=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"plugin": ("a:b",)}, "--plugin"),
+        ({"sparse_patterns": "p.json"}, "sparse prefill"),
+        ({"task": "embed"}, "vectors or scores"),
+        ({"decode_tp": 2}, "--prefill-tp is 1 and --decode-tp is 2"),
+        pytest.param({"model_code": "transformers"}, "transformers' code", marks=pytest.mark.slow),
+    ],
+)
+def test_what_cannot_keep_the_promise_is_refused(tiny_model, settings, cause):
+    with pytest.raises(UsageError, match=f"--reproducible cannot keep its promise, .*{cause}"):
+        load_spec(Config(model=str(tiny_model), reproducible=True, **settings))

@@ -1,0 +1,79 @@
+"""`--reproducible` and `--template-date`, through the command."""
+
+import json
+import shutil
+import sys
+
+import pytest
+
+from protocol.config import Config
+from protocol.identity import group_identity, precision, resume_key
+from tests.cluster import flags, read_rows
+from tests.tiny_models import CORPUS
+
+ROWS = [
+    {"custom_id": f"r{n}", "prompt": text, "max_tokens": 12, "logprobs": 2, "n": 1 + n % 2}
+    for n, text in enumerate([*CORPUS, CORPUS[0]])
+]
+
+
+def choices(sandbox, rows, *options):
+    sandbox.run("run", sandbox.write_rows("in.jsonl", rows), "-o", "out.jsonl", "--fresh", *options)
+    output = read_rows(sandbox.folder / "out.jsonl")
+    return {row["custom_id"]: row["response"]["body"]["choices"] for row in output}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tp", [2, 3])
+def test_sampled_rows_without_seeds_answer_alike_in_other_jobs(sandbox, tiny_model, tp):
+    common = flags(model=tiny_model, reproducible=True, kv_cache_tokens=2048)
+    expected = choices(sandbox, ROWS, *common, "--tp", tp)
+    pools = flags(prefill_tp=tp, decode_tp=tp, prefill_chunk=7, max_sequences=2)
+    assert choices(sandbox, ROWS[1:-1] + ROWS[:1] + ROWS[-1:], *common, *pools) == expected
+    assert expected["r0"][0]["text"] != expected[ROWS[-1]["custom_id"]][0]["text"]
+
+
+def test_answers_of_two_tp_sizes_or_devices_never_mix():
+    def identities(**settings):
+        config = Config(reproducible=True, **settings)
+        return precision(config), resume_key("input", "files", config)
+
+    def group(config, hardware):
+        same = {"fingerprint": "", "dtype": "", "fp8": False, "sparse": None, "block_layout": ""}
+        return group_identity(config, hardware=hardware, **same)
+
+    assert identities(tp=2) == identities(prefill_tp=2, decode_tp=2)
+    assert not set(identities(tp=2)) & set(identities())
+    assert group(Config(), "a") == group(Config(), "b")
+    assert group(Config(reproducible=True), "a").mismatch(group(Config(reproducible=True), "b"))
+
+
+@pytest.mark.slow
+def test_the_date_that_a_template_prints_can_be_fixed(sandbox, tiny_model):
+    model = shutil.copytree(tiny_model, sandbox.folder / "model")
+    (model / "chat_template.jinja").write_text("{{ strftime_now('%d %B %Y') }}")
+    rows = sandbox.write_rows("in.jsonl", [{"messages": [{"role": "user", "content": "hi"}]}])
+    fixed = flags(model=model, reproducible=True, template_date="2025-03-04")
+    assert sandbox.run("check", rows, "--json", *fixed).json()["first_prompt"] == "04 March 2025"
+
+    def run(*options):
+        return sandbox.run("run", rows, "-o", "out.jsonl", "--set", "max_tokens=1", *options).stderr
+
+    assert "--template-date" not in run(*fixed)
+    [job] = sandbox.run("status", "--json").json()["jobs"]
+    [prompt] = sandbox.run("explain", job["id"], "row-1", "--json").json()["prompts"]
+    assert prompt["text"] == "04 March 2025"
+    assert "fix it with --template-date" in run("--model", model, "--reproducible")
+
+
+@pytest.mark.slow
+def test_no_answer_changes_in_any_job_of_the_benchmark(sandbox, tiny_model):
+    lines = (json.dumps({"question": f"{n}: {CORPUS[n % len(CORPUS)]}"}) + "\n" for n in range(6))
+    (sandbox.folder / "questions.jsonl").write_text("".join(lines))
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 512}
+    options = ["questions.jsonl", "--tokenizer", tiny_model, "--config", json.dumps(sizes)]
+    command = sys.executable, "-m", "benchmarks.models.reproducible"
+    process = sandbox.start(*options, "--", "--reproducible", command=command)
+    process.popen.wait(900)
+    assert process.wait().stdout.count(": 0 of ") == 12
