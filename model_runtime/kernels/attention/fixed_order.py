@@ -11,6 +11,7 @@ first to the last. A step that it cannot see changes nothing. Within a step:
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from model_runtime.kernels.gpu import INTERPRETED
 
@@ -42,9 +43,12 @@ def even_first(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def opaque(x: tl.tensor) -> tl.tensor:
+def opaque(x: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """No instruction, but it hides from Triton that float16 values were loaded as FP8. It would
-    give each thread twice as many neighbours then, and a tensor core 16 that lie apart."""
-    if not INTERPRETED:
+    give each thread twice as many neighbours then, and a tensor core 16 that lie apart.
+
+    From Hopper to capability 10, a tile of 64 ROWS takes them from shared memory, in order.
+    """
+    if not INTERPRETED and (ROWS < 64 or not cuda_capability_geq(9) or cuda_capability_geq(12)):
         x = tl.inline_asm_elementwise("", "=r,0", [x], tl.float16, False, 2)
     return x

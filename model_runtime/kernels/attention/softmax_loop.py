@@ -116,7 +116,7 @@ def attend(
         block = blocks_at(table_ptr, first + STEP, end, PAGE, STEP, oldest)
         k = tl.load(k_ptr + page + at).to(q.dtype)
         if IN_FP8 and FIXED_ORDER:
-            k = opaque(even_first(k))
+            k = opaque(even_first(k), q.shape[0])
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if last_visible is not None:
             scores = tl.where(position[None, :] <= last_visible[:, None], scores, -float("inf"))
@@ -126,7 +126,7 @@ def attend(
         total = add_weights(total, fade, weights)
         v = tl.load(v_ptr + page + at).to(q.dtype)
         if IN_FP8 and FIXED_ORDER:
-            v = opaque(v)
+            v = opaque(v, q.shape[0])
         sums = tl.dot(weights.to(v.dtype), v, sums * fade[:, None], input_precision="ieee")
     return Running(sums, top, total)
 

@@ -60,19 +60,19 @@ def test_the_date_that_a_template_prints_can_be_fixed(sandbox, tiny_model):
         return sandbox.run("run", rows, "-o", "out.jsonl", "--set", "max_tokens=1", *options).stderr
 
     assert "--template-date" not in run(*fixed)
-    [job] = sandbox.run("status", "--json").json()["jobs"]
+    [job] = sandbox.run("status", "--json").json()
     [prompt] = sandbox.run("explain", job["id"], "row-1", "--json").json()["prompts"]
     assert prompt["text"] == "04 March 2025"
     assert "fix it with --template-date" in run("--model", model, "--reproducible")
 
 
 @pytest.mark.slow
-def test_no_answer_changes_in_any_job_of_the_benchmark(sandbox, tiny_model):
+def test_no_answer_changes_in_any_job_of_the_benchmark(sandbox):
     lines = (json.dumps({"question": f"{n}: {CORPUS[n % len(CORPUS)]}"}) + "\n" for n in range(6))
     (sandbox.folder / "questions.jsonl").write_text("".join(lines))
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 512}
-    options = ["questions.jsonl", "--tokenizer", tiny_model, "--config", json.dumps(sizes)]
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 49152}
+    options = ["questions.jsonl", "--config", json.dumps(sizes)]
     command = sys.executable, "-m", "benchmarks.models.reproducible"
     process = sandbox.start(*options, "--", "--reproducible", command=command)
     process.popen.wait(900)
