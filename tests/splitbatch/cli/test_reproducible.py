@@ -9,7 +9,7 @@ import pytest
 from protocol.config import Config
 from protocol.identity import group_identity, precision, resume_key
 from tests.cluster import flags, read_rows
-from tests.tiny_models import CORPUS
+from tests.tiny_models import CHAT_TEMPLATE, CORPUS
 
 ROWS = [
     {"custom_id": f"r{n}", "prompt": text, "max_tokens": 12, "logprobs": 2, "n": 1 + n % 2}
@@ -67,13 +67,18 @@ def test_the_date_that_a_template_prints_can_be_fixed(sandbox, tiny_model):
 
 
 @pytest.mark.slow
-def test_no_answer_changes_in_any_job_of_the_benchmark(sandbox):
+@pytest.mark.timeout(900)
+def test_no_answer_changes_in_any_job_of_the_benchmark(sandbox, tiny_model):
+    tokenizer = shutil.copytree(tiny_model, sandbox.folder / "tokenizer")
+    settings = json.loads((tokenizer / "tokenizer_config.json").read_text())
+    settings["chat_template"] = CHAT_TEMPLATE  # where a shape's folder takes it from
+    (tokenizer / "tokenizer_config.json").write_text(json.dumps(settings))
     lines = (json.dumps({"question": f"{n}: {CORPUS[n % len(CORPUS)]}"}) + "\n" for n in range(6))
     (sandbox.folder / "questions.jsonl").write_text("".join(lines))
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 49152}
-    options = ["questions.jsonl", "--config", json.dumps(sizes)]
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 512}
+    options = ["questions.jsonl", "--tokenizer", tokenizer, "--config", json.dumps(sizes)]
     command = sys.executable, "-m", "benchmarks.models.reproducible"
     process = sandbox.start(*options, "--", "--reproducible", command=command)
-    process.popen.wait(900)
+    process.popen.wait()
     assert process.wait().stdout.count(": 0 of ") == 12
