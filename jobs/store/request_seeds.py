@@ -10,7 +10,7 @@ from jobs.store.request_key import request_key
 from jobs.validation.costs import MAX_CHOICES
 from jobs.validation.rows import Row, first_seed
 
-_COUNT = "INSERT INTO seen VALUES (?, 0) ON CONFLICT DO UPDATE SET nth = nth + 1 RETURNING nth"
+_COUNT = "INSERT INTO seen VALUES (?, ?, 0) ON CONFLICT DO UPDATE SET nth = nth + 1 RETURNING nth"
 
 
 class RequestSeeds:
@@ -19,7 +19,7 @@ class RequestSeeds:
     def __init__(self, job_seed: int) -> None:
         self._first_seed = first_seed(job_seed)
         self._db = sqlite3.connect("")  # a temporary file, so memory does not grow with the job
-        self._db.execute("CREATE TABLE seen (key BLOB PRIMARY KEY, nth) WITHOUT ROWID")
+        self._db.execute("CREATE TABLE seen (key, cap, nth, PRIMARY KEY (key, cap)) WITHOUT ROWID")
 
     def close(self) -> None:
         self._db.close()
@@ -30,7 +30,9 @@ class RequestSeeds:
         if row.payload is None or row.payload.requests[0].sampling.seed != derived:
             return
         key = request_key(row.payload, seed_is_derived=True)
-        [(nth,)] = self._db.execute(_COUNT, (key,))
+        # Rows with other caps are counted apart, or their order would decide their seeds.
+        cap = str(row.payload.requests[0].sampling.max_tokens)
+        [(nth,)] = self._db.execute(_COUNT, (key, cap))
         first = int.from_bytes(blake2b(b"%d" % nth, key=key, digest_size=8).digest()) >> 2
         requests = [
             replace(request, sampling=replace(request.sampling, seed=seed))

@@ -25,6 +25,11 @@ def test_a_seed_follows_from_the_request_and_its_number_among_identical_rows(sto
     assert seeds(store, [c], "c", reproducible=False) != seeds(store, [c], "c", reproducible=False)
 
 
+def test_rows_that_differ_in_their_cap_get_the_same_seeds_in_any_order(store):
+    a, b, c = chat("a", max_tokens=5), chat("b", max_tokens=9), chat("c", max_tokens=None)
+    assert seeds(store, [a, b, c], "abc") == seeds(store, [c, b, a], "abc")
+
+
 def test_own_seeds_and_greedy_rows_stay_and_each_prompt_of_a_row_gets_a_seed(store):
     rows = [chat("a", seed=7), chat("b", temperature=0), {"custom_id": "c", "prompt": ["x", "x"]}]
     own, greedy, (first, second) = seeds(store, [*rows, {"prompt": 3}], "abc")
