@@ -8,9 +8,11 @@ from torch import Tensor
 from model_specs.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 
 
-def rope_table(rope: Rope, head_size: int, context: int) -> Tensor:
+def rope_table(
+    rope: Rope, head_size: int, context: int, device: torch.device | str = "cpu"
+) -> Tensor:
     """[position, head size] in float32: the cosines, then the sines."""
-    exponents = torch.arange(0, head_size, 2, device="cpu").float() / head_size
+    exponents = torch.arange(0, head_size, 2, device=device).float() / head_size
     frequencies, amplitude = 1.0 / rope.theta**exponents, 1.0
     if scaling := rope.scaling:
         # Linear scaling slows every wave. The others slow those that turn few times in the
@@ -22,15 +24,17 @@ def rope_table(rope: Rope, head_size: int, context: int) -> Tensor:
                 turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
                 kept = ((turns - low) / (high - low)).clamp(0, 1)
             case YarnScaling():
-                kept, amplitude = _kept_by_yarn(rope, head_size, scaling), scaling.amplitude
+                waves = torch.arange(head_size // 2, device=device)
+                kept, amplitude = _kept_by_yarn(rope, waves, scaling), scaling.amplitude
         frequencies = frequencies * kept + frequencies / scaling.factor * (1 - kept)
     frequencies[int(rope.turning * head_size // 2) :] = 0
-    angles = torch.outer(torch.arange(context, device="cpu").float(), frequencies)
+    angles = torch.outer(torch.arange(context, device=device).float(), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(amplitude)
 
 
-def _kept_by_yarn(rope: Rope, head_size: int, scaling: YarnScaling) -> Tensor:
+def _kept_by_yarn(rope: Rope, waves: Tensor, scaling: YarnScaling) -> Tensor:
     """YaRN blends by a wave's number, where Llama 3 blends by its turns."""
+    head_size = 2 * len(waves)
 
     def wave_with(turns: float) -> float:
         period = scaling.original_max_position_embeddings / turns
@@ -40,5 +44,4 @@ def _kept_by_yarn(rope: Rope, head_size: int, scaling: YarnScaling) -> Tensor:
     if scaling.truncate:
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, head_size - 1)
-    waves = torch.arange(head_size // 2, device="cpu")
     return 1 - ((waves - fast) / (slow - fast or 1e-3)).clamp(0, 1)

@@ -46,7 +46,9 @@ class Model(Weighted):
 
         @cache  # layers with the same RoPE share a table
         def cos_sin(rope: Rope, head_size: int) -> Tensor:
-            self._tables.append(rope_table(rope, head_size, spec.context).to(tp.device))
+            # The hosts of two like GPUs may have processors that round powers differently.
+            device = tp.device if build.kernels.fixed_order else "cpu"
+            self._tables.append(rope_table(rope, head_size, spec.context, device).to(tp.device))
             return self._tables[-1]
 
         def layer(index: int) -> nn.Module:
