@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 from torch.nn import functional as F
 
-from model_runtime.kernels.operands import Activations, Quantized, Routing
+from model_runtime.kernels.operands import Activations, Elementwise, Quantized, Routing
 from model_runtime.kernels.reference import attention as reference_attention
 from model_runtime.kernels.reference import delta_rule as reference_delta_rule
 from model_runtime.kernels.reference import encoder as reference_encoder
@@ -44,7 +44,7 @@ class Kernels(NamedTuple):
     encoder_attention: Callable[..., Tensor]
     add_layer_norm: Callable[..., Tensor]
     linear: Callable[..., Tensor] = F.linear
-    elementwise: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor] = operator.call  # f(x)
+    elementwise: Elementwise = operator.call
     in_triton: bool = False
     fixed_order: bool = False  # a token's results do not depend on the rest of its step
 

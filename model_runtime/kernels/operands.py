@@ -35,6 +35,7 @@ class Quantized(NamedTuple):
 
 Activations = Tensor | Quantized
 Product = Callable[..., Tensor]  # with the signature of torch's `linear`
+Elementwise = Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]  # of f and x, it gives f(x)
 
 
 class NormOutput(NamedTuple):

@@ -30,15 +30,18 @@ def _triton(kernels: Kernels) -> Kernels:
 
 
 def _reference(kernels: Kernels) -> Kernels:
+    linear, elementwise = fixed_order.linear, fixed_order.elementwise
     return kernels._replace(
+        gated_activation=partial(kernels.gated_activation, elementwise=elementwise),
+        gate_heads=partial(kernels.gate_heads, elementwise=elementwise),
         decode_attention=fixed_order.decode_attention,
         prefill_attention=fixed_order.prefill_attention,
         delta_decode=fixed_order.delta_decode,
         delta_prefill=fixed_order.delta_prefill,
-        channel_product=partial(kernels.channel_product, linear=fixed_order.linear),
-        block_product=partial(kernels.block_product, linear=fixed_order.linear),
-        four_bit_product=partial(kernels.four_bit_product, linear=fixed_order.linear),
-        experts=partial(kernels.experts, linear=fixed_order.linear),
-        linear=fixed_order.linear,
-        elementwise=fixed_order.elementwise,
+        channel_product=partial(kernels.channel_product, linear=linear),
+        block_product=partial(kernels.block_product, linear=linear),
+        four_bit_product=partial(kernels.four_bit_product, linear=linear),
+        experts=partial(kernels.experts, linear=linear, elementwise=elementwise),
+        linear=linear,
+        elementwise=elementwise,
     )

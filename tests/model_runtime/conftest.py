@@ -1,6 +1,7 @@
 import os
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 
@@ -29,6 +30,28 @@ def quick_interpreter(monkeypatch):
             return launch(*args, **options)
 
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", quick_launch)
+
+
+@pytest.fixture
+def tensor_cores(request, monkeypatch):
+    """The interpreter multiplies as they do: 16 terms at a time, however a tile is shaped."""
+    if torch.cuda.is_available():
+        pytest.skip("one process cannot both interpret and compile kernels")
+    request.getfixturevalue("quick_interpreter")
+    from triton.runtime import interpreter
+
+    def values(x):
+        if x.dtype.is_fp8():  # which it keeps as bytes
+            return torch.tensor(x.data).view(torch.float8_e4m3fn).double().numpy()
+        return x.data.astype(float)
+
+    def dot(_, a, b, total, *options):
+        left, right, sums = values(a), values(b), total.data
+        for part in (slice(k, k + 16) for k in range(0, len(right), 16)):
+            sums = (sums + left[:, part] @ right[part]).astype(np.float32)
+        return interpreter.TensorHandle(sums, total.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
 
 
 @pytest.fixture(params=["interpreted", pytest.param("bf16", marks=pytest.mark.gpu)])

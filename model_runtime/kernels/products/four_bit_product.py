@@ -122,12 +122,14 @@ def four_bit_product(
     x: Tensor, words: Tensor, scales: GroupScales, bias: Tensor | None, fixed_order: bool = False
 ) -> Tensor:
     x = x.contiguous() if scales.order is None else reorder(x, scales.order)
-    widens = len(x) >= WIDEN_FROM_TOKENS and not fixed_order
-    multiply = multiply_widened if widens else multiply_packed
-    return multiply(x, words, scales, bias)
+    if len(x) >= WIDEN_FROM_TOKENS and not fixed_order:
+        return multiply_widened(x, words, scales, bias)
+    return multiply_packed(x, words, scales, bias, fixed_order)
 
 
-def multiply_packed(x: Tensor, words: Tensor, scales: GroupScales, bias: Tensor | None) -> Tensor:
+def multiply_packed(
+    x: Tensor, words: Tensor, scales: GroupScales, bias: Tensor | None, fixed_order: bool = False
+) -> Tensor:
     (tokens, inputs), outputs = x.shape, words.shape[1]
     tilings = HOPPER_TILINGS if capability(x.device) == HOPPER else _OTHER_TILINGS
     if x.is_cuda and x.dtype == torch.float32:
@@ -151,6 +153,7 @@ def multiply_packed(x: Tensor, words: Tensor, scales: GroupScales, bias: Tensor 
         COLUMNS=tiling.columns,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        enable_fp_fusion=not fixed_order,  # only some tiles might fuse a row's scale with its bias
     )
     return out
 

@@ -1,7 +1,10 @@
 """Norms, the gated activation and quantising. T is tokens."""
 
+import operator
 from collections.abc import Sequence
+from functools import partial
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -10,6 +13,7 @@ from model_runtime.kernels.operands import (
     FP8_MAX,
     PER_TOKEN,
     Activations,
+    Elementwise,
     NormOutput,
     Quantized,
     Rounding,
@@ -56,7 +60,8 @@ def add_rms_norm(
     scale: float = 1.0,
 ) -> tuple[Activations, Tensor]:
     """Adds x [T, hidden] times `scale` to the residual, in place. Gives its norm, and itself."""
-    residual = x if residual is None else residual.add_(x, alpha=scale)
+    # Not by `alpha`, with which torch rounds a tensor's last few values in another way.
+    residual = x if residual is None else residual.add_(x if scale == 1 else x * scale)
     normed = rms_norm(residual, weight, eps)
     return quantize(normed, rounding) if rounding else normed, residual
 
@@ -84,18 +89,21 @@ def add_normed(
 
 
 def gated_activation(
-    gate_up: Tensor, rounding: Rounding | None = None, activation: Activation = SILU
+    gate_up: Tensor,
+    rounding: Rounding | None = None,
+    activation: Activation = SILU,
+    elementwise: Elementwise = operator.call,
 ) -> Activations:
     """[T, 2 * size] to [T, size]."""
     gate, up = gate_up.chunk(2, dim=-1)
     match activation:
         case Activation("silu"):
-            product = F.silu(gate) * up
+            product = elementwise(F.silu, gate) * up
         case Activation("gelu_tanh"):
-            product = F.gelu(gate, approximate="tanh") * up
+            product = elementwise(partial(F.gelu, approximate="tanh"), gate) * up
         case Activation("clamped", alpha, limit):
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-            product = gate * (alpha * gate).sigmoid() * (up + 1)
+            product = gate * elementwise(torch.sigmoid, alpha * gate) * (up + 1)
     return quantize(product, rounding) if rounding else product
 
 
@@ -105,15 +113,16 @@ def gate_heads(
     rounding: Rounding | None = None,
     norm: Tensor | None = None,
     eps: float = 0.0,
+    elementwise: Elementwise = operator.call,
 ) -> Activations:
     """Heads' outputs x [T, H, D] times the sigmoid of gate [T, H * D], whose rows may lie apart.
 
     With the weight of a `norm` [D], it is each head's RMSNorm times the SiLU of the gate.
     """
     if norm is None:
-        product = x.flatten(1) * gate.sigmoid()
+        product = x.flatten(1) * elementwise(torch.sigmoid, gate)
     else:
-        product = rms_norm(x, norm, eps).flatten(1) * F.silu(gate)
+        product = rms_norm(x, norm, eps).flatten(1) * elementwise(F.silu, gate)
     return quantize(product, rounding) if rounding else product
 
 

@@ -1,5 +1,7 @@
 """Products in FP8, and mixtures of experts. T is tokens and E experts."""
 
+import operator
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -7,6 +9,7 @@ from torch.nn import functional as F
 from model_runtime.kernels.operands import (
     PER_BLOCK,
     Activations,
+    Elementwise,
     GroupScales,
     Matrices,
     Product,
@@ -69,6 +72,7 @@ def experts(
     down: Matrices,
     activation: Activation = SILU,
     linear: Product = F.linear,
+    elementwise: Elementwise = operator.call,
 ) -> Tensor:
     """The weighted sum of each token's experts' gated MLPs, [T, hidden].
 
@@ -79,7 +83,8 @@ def experts(
     rows = hidden[slots // routing.experts.shape[1]]
     for expert, part in enumerate(torch.split(rows, routing.counts.tolist())):
         if len(part):
-            gated = gated_activation(_product(part, gate_up, expert, linear), None, activation)
+            both = _product(part, gate_up, expert, linear)
+            gated = gated_activation(both, None, activation, elementwise)
             assert isinstance(gated, Tensor)
             if down.in_fp8:
                 gated = dequantize(*quantize(gated, PER_BLOCK)[:2])

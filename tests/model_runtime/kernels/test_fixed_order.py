@@ -1,19 +1,27 @@
 """The kernels of `--reproducible` give a token the same bits in any step."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
-from tests.model_runtime.operands import KERNELS
+from tests.model_runtime.operands import KERNELS, Maker
 
 # isort: split
 from model_runtime.kernels import REFERENCE
-from model_runtime.kernels.operands import FP8, Flat, Pages, Tiles
+from model_runtime.kernels.operands import FP8, Flat, Matrices, Pages, Rounding, Tiles
+from model_runtime.kernels.products.gated_product import gated_product
 from model_runtime.kernels.reference.delta_rule import read_records
 from model_runtime.kernels.reproducible import in_fixed_order
 from model_runtime.sampling.scores import score
 from model_runtime.step import inputs
+from model_runtime.weights.formats import FORMATS
+from model_runtime.weights.formats.block_fp8 import quantize_blocks
+from model_specs.spec import GELU_TANH, SILU
+from tests.model_runtime.four_bit.test_kernels import KINDS, matrices
 from tests.model_runtime.kernels.test_delta_kernels import PUBLISHED, SMALL, Layer
+from tests.model_runtime.kernels.test_expert_kernels import CLAMPED, counts_for, uneven
 from tests.model_runtime.kernels.test_window_kernels import plain_attention
 
 FIXED = in_fixed_order(KERNELS)
@@ -21,18 +29,9 @@ SLOW = pytest.mark.slow
 
 
 @pytest.fixture
-def make(make, monkeypatch):
-    """The interpreter takes float16, and multiplies as a tensor core does: 16 terms at a time."""
+def make(make, request):
     if make.device == "cpu":
-        from triton.runtime import interpreter
-
-        def dot(_, a, b, total, *options):
-            left, right, sums = a.data.astype(float), b.data.astype(float), total.data
-            for part in (slice(k, k + 16) for k in range(0, len(right), 16)):
-                sums = (sums + left[:, part] @ right[part]).astype(np.float32)
-            return interpreter.TensorHandle(sums, total.dtype.scalar)
-
-        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+        request.getfixturevalue("tensor_cores")
         make.dtype, make.tolerance = torch.float16, 3e-3
     return make
 
@@ -67,13 +66,13 @@ class Sequence:
         self.make.check(out, expected)
         return out
 
-    def decode(self, position, common=0):
+    def decode(self, position, common=0, meanwhile=None):
         (expected, cache, pages), ints = self.seen_from(position, position + 1), self.make.ints
         rows = 3 if common else 1
         tiles = Tiles(ints([[0, rows]]), ints([common] * rows)) if common else None
         pages = Pages(ints([position + 1] * rows), ints([0] * rows), pages.blocks)
         q, out = self.q[[position] * rows], expected.new_empty(rows, *expected.shape[1:])
-        self.kernels.decode_attention(q, cache, pages, 2, out, tiles, **self.options)
+        self.kernels.decode_attention(q, cache, pages, 2, out, tiles, meanwhile, **self.options)
         return out[-1]
 
     def disagreements(self):
@@ -84,6 +83,8 @@ class Sequence:
             found["flat"] = self.prefill(start, last, flat=True), whole[start:last]
         for position in (0, 63, 64, start, last):
             found[position] = self.decode(position), whole[position]
+        if self.make.device == "cuda":
+            found["overlapped"] = self.decode(last, meanwhile=lambda: None), whole[last]
         if not window:
             found["shared"] = self.decode(last, common=96 // self.page * self.page), whole[last]
         return [name for name, pair in found.items() if not torch.equal(*pair)]
@@ -128,6 +129,90 @@ def test_linear(make, outputs, size, biased):
     make.check(whole.view(1, -1), expected.view(1, -1))
     for count in counts:
         assert torch.equal(FIXED.linear(x[-count:].clone(), weight, bias), whole[-count:])
+
+
+def check_steps(make, kernel, size, counts):
+    """The last tokens of the largest step get the same bits in each smaller one."""
+    x = make.randn(counts[-1], size)
+    whole = kernel(x)
+    assert whole.isfinite().all() and whole.any()
+    for count in counts[:-1]:
+        assert torch.equal(kernel(x[-count:].clone()), whole[-count:]), count
+
+
+def in_format(make, number_format, count, outputs, inputs):
+    """Matrices' values and scales. None for `count` gives a single one."""
+    if number_format in KINDS:
+        return matrices(make, number_format, count, outputs, inputs)[:2]
+    weight = uneven(make, *[count] if count else [], outputs, inputs)
+    if number_format == "plain":
+        return weight.to(make.dtype), None
+    return (quantize_blocks if number_format == "block" else REFERENCE.quantize)(weight)[:2]
+
+
+@SLOW
+@pytest.mark.parametrize("number_format", ["fp8", "block", "int 128", "int in order", "nvfp4"])
+def test_quantised_products_in_tiles_of_every_height(make, number_format):
+    on_gpu = make.device == "cuda"
+    if number_format == "fp8" and not on_gpu:
+        pytest.skip("it is cuBLAS's")
+    outputs, size = (4096, 1280) if on_gpu else (64, 128)
+    weight, bias = in_format(make, number_format, None, outputs, size), make.randn(outputs)
+    own = FORMATS[{"fp8": "fp8", "block": "block-fp8"}.get(number_format, "4-bit")]
+    counts = [1, 33, 200, 520, 3000] if on_gpu else [1, 33, 520]
+    check_steps(make, lambda x: own.multiply(FIXED, x, *weight, bias), size, counts)
+
+
+@SLOW
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of the tokens that pad the routing
+@pytest.mark.parametrize("number_format", ["plain", "fp8", "block", "int in order", "mxfp4"])
+def test_experts_in_tiles_of_every_height(make, number_format):
+    count, hidden, size = (8, 1024, 768) if make.device == "cuda" else (3, 128, 128)
+    both = [
+        Matrices(
+            *in_format(make, number_format, count, outputs, inputs), make.randn(count, outputs)
+        )
+        for outputs, inputs in ((2 * size, hidden), (hidden, size))
+    ]
+
+    def experts(x):
+        routing = FIXED.route(x[:, :count].contiguous(), 2, True, counts_for(make, count))
+        if both[0].in_fp8:
+            x = FIXED.quantize(x, Rounding(per_block=number_format == "block"))
+        return FIXED.experts(x, routing, *both, CLAMPED)
+
+    # For each expert: few tokens, a low tile, half of a tall one, and several.
+    check_steps(make, experts, hidden, [1, *(n * count // 2 for n in (8, 40, 50, 150))])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number_format", ["plain", "fp8"])
+def test_the_fused_gate_in_every_tile(number_format):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper takes it")
+    make = Maker("cuda", torch.bfloat16, 0)
+    gate = gated_product(*in_format(make, number_format, None, 4096, 1024), fixed_order=True)
+    prepare = FIXED.quantize if number_format == "fp8" else torch.clone
+    check_steps(make, lambda x: gate(prepare(x)), 1024, [1, 128, 256, 512, 1024, 5000])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_on_the_cpu_a_token_may_end_inside_a_vector(dtype):
+    make, kernels = Maker("cpu", dtype, 0), in_fixed_order(REFERENCE)
+    weight, gate_up = make.randn(30), Matrices(make.randn(1, 60, 30))
+
+    def expert(x):
+        routing = kernels.route(x[:, :1], 1, True, counts_for(make, 1))
+        return kernels.experts(x, routing, gate_up, Matrices(gate_up.values[:, :30]), CLAMPED)
+
+    for kernel in (
+        *(partial(kernels.gated_activation, activation=x) for x in (SILU, GELU_TANH, CLAMPED)),
+        lambda x: kernels.gate_heads(x[:, None], x),
+        lambda x: kernels.gate_heads(x[:, None], x, None, weight, 1e-6),
+        lambda x: kernels.add_rms_norm(x, x.flip(1), weight, 1e-6, None, 0.22)[0],
+        expert,
+    ):
+        check_steps(make, kernel, 30, [*range(1, 32), 64])
 
 
 @pytest.mark.parametrize("kernels", [FIXED, in_fixed_order(REFERENCE)], ids=["triton", "reference"])
