@@ -15,8 +15,8 @@ from model_runtime.step.inputs import Inputs, Launch, PackedBatch, context_split
 
 # The sizes between 192 and 512 that are left out fit cuBLAS's tiles so badly that the next one
 # here is as fast, or faster.
-_SIZES = [1, 2, 4, 8, 16, 32, 48, *range(64, 193, 32), 256, 320, 384, *range(512, 1025, 64)]
-_SIZES += range(1152, 2049, 128)
+GRAPH_SIZES = [1, 2, 4, 8, 16, 32, 48, *range(64, 193, 32), 256, 320, 384, *range(512, 1025, 64)]
+GRAPH_SIZES += range(1152, 2049, 128)
 _BUFFER_INTS = 1 << 20
 # From this size on there is a second graph, which reads shared prefixes once. It launches one more
 # kernel in each layer, so it must spare attention some tokens.
@@ -33,7 +33,7 @@ class DecodeGraphs:
     ) -> None:
         self._pools = pools
         self._buffer = torch.zeros(_BUFFER_INTS, dtype=torch.int32, device=pools[0].data.device)
-        self._sizes = _SIZES[: bisect_left(_SIZES, most_rows) + 1]
+        self._sizes = GRAPH_SIZES[: bisect_left(GRAPH_SIZES, most_rows) + 1]
         self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Inputs, Tensor]] = {}
         memory = torch.cuda.graph_pool_handle()
         with side_stream():

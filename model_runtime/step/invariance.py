@@ -6,14 +6,17 @@ and its logits must not differ in a bit.
 """
 
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from model_runtime.step.batch import Batch, Segment
+from model_runtime.step.graphs import GRAPH_SIZES
 from model_runtime.step.inputs import WORTH_FLAT
 from model_specs.reproducible import not_reproducible
+from model_specs.sizes.step_sizes import COPIED_ROWS
 
 if TYPE_CHECKING:
     from model_runtime.step.runner import Runner
@@ -30,22 +33,30 @@ def check_invariance(runner: "Runner") -> None:
     expected = runner.forward(prompt.chunk(0, len(prompt.tokens))).logits[0].clone()
     if not expected.isfinite().all():
         raise not_reproducible("it cannot be tested on a model whose logits are not finite")
-    for way, batch, rows in _ways(runner, prompt):
-        if not (runner.forward(batch).logits[:rows] == expected).all():
+    for way, batch, places in _ways(runner, prompt):
+        if not _all_equal(runner.forward(batch).logits, places, expected):
             raise not_reproducible(f"on this machine, a token gets other logits {way}")
 
 
-def _ways(runner: "Runner", prompt: "_Prompt") -> Iterator[tuple[str, Batch, int]]:
-    """Steps to run in turn, each with how many of its first sequences end in the last token."""
+def _all_equal(logits: Tensor, places: list[slice], expected: Tensor) -> bool:
+    """In parts, since a step's logits may take all the memory that is set aside for them."""
+    parts = (part for place in places for part in torch.split(logits[place], COPIED_ROWS))
+    return all((part == expected).all() for part in parts)
+
+
+def _ways(runner: "Runner", prompt: "_Prompt") -> Iterator[tuple[str, Batch, list[slice]]]:
+    """Steps to run in turn, each with those of its sequences that end in the last token."""
     last, sizes = len(prompt.tokens) - 1, runner.sizes
-    yield "", prompt.chunk(0, last // 2), 0
-    yield "", prompt.chunk(last // 2, last), 0
+    yield "", prompt.chunk(0, last // 2), []
+    yield "", prompt.chunk(last // 2, last), []
     on_gpu = runner.kernels.in_triton
-    for rows in _sizes_up_to(sizes.max_sequences) if on_gpu else _CPU_SIZES:
-        yield f"in a step of {rows} decode rows", *prompt.last_token(rows, 0)
+    # cuBLAS chooses its FP8 kernel by the step's size, and most steps have a graph's.
+    in_graphs = (size for size in GRAPH_SIZES if size <= sizes.graph_rows)
+    for rows in sorted({*_sizes_up_to(sizes.max_sequences), *in_graphs}) if on_gpu else _CPU_SIZES:
+        yield f"in a step of {rows} decode rows", *prompt.in_decode_rows(rows)
     if runner.placement.role != "decode":
         for tokens in _sizes_up_to(sizes.prefill_chunk) if on_gpu else _CPU_SIZES[1:2]:
-            yield f"beside {tokens} prompt tokens", *prompt.last_token(1, tokens)
+            yield f"in a step of {tokens} prompt tokens", *prompt.around_chunks(tokens - 1)
 
 
 def _sizes_up_to(most: int) -> list[int]:
@@ -85,24 +96,35 @@ class _Prompt:
         segment = Segment(0, 0, end - start, state if start else b"", state)
         return Batch(self.tokens[start:end], [end], [table], [end - start], segments=[segment])
 
-    def last_token(self, rows: int, prompt_tokens: int) -> tuple[Batch, int]:
-        """A step, and how many of its rows decode the last token: with a state, only one can."""
+    def in_decode_rows(self, rows: int) -> tuple[Batch, list[slice]]:
+        """The last token in every row of a step. With a state, only one row can have it."""
         own = 1 if len(self._state) else rows
-        sizes = [
-            min(self._context, prompt_tokens - x) for x in range(0, prompt_tokens, self._context)
-        ]
-        others = [1] * (rows - own) + sizes
         table = self._blocks[:, :-1].tobytes() + self._copy.tobytes()
-        chunks = zip(accumulate([0, *sizes]), sizes, strict=False)
         batch = Batch(
-            tokens=self.tokens[-1:] * own + np.resize(self.tokens, sum(others)).tolist(),
-            lengths=[len(self.tokens)] * own + others,
-            tables=[table] * own + list(map(self._spare_table, others)),
-            chunk_sizes=sizes,
-            segments=[Segment(0, first, size, b"", self._no_state) for first, size in chunks],
+            tokens=self.tokens[-1:] * own + np.resize(self.tokens, rows - own).tolist(),
+            lengths=[len(self.tokens)] * own + [1] * (rows - own),
+            tables=[table] * own + [self._spare_table(1)] * (rows - own),
             slot_copies=dict(zip(self._copy.tolist(), self._state.tolist(), strict=True)),
         )
-        return batch, own
+        return batch, [slice(own)]
+
+    def around_chunks(self, tokens: int) -> tuple[Batch, list[slice]]:
+        """The last token as a decode row, then so many tokens of other prompts, and then it again
+        as a chunk: a product may split the sums of only its first tiles, or of only its last."""
+        batch, places = self.in_decode_rows(1)
+        for first in range(0, tokens, self._context):
+            size = min(self._context, tokens - first)
+            batch.tokens += np.resize(self.tokens, size).tolist()
+            batch.lengths.append(size)
+            batch.tables.append(self._spare_table(size))
+            batch.chunk_sizes.append(size)
+            batch.segments.append(Segment(0, first, size, b"", self._no_state))
+        batch.tokens.append(self.tokens[-1])
+        batch.lengths.append(len(self.tokens))
+        batch.tables.append(batch.tables[0])
+        batch.chunk_sizes.append(1)
+        batch.segments.append(Segment(0, tokens, 1, self._state.tobytes(), self._no_state))
+        return batch, [*places, slice(-1, None)]
 
     def _spare_table(self, length: int) -> bytes:
         blocks = self._blocks[:, -1:].repeat(-(-length // self._block_size), axis=1)
