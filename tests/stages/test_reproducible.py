@@ -1,17 +1,27 @@
 """Under `reproducible`, a row's tokens and logprobs are the same to the bit in any job."""
 
 import random
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
+from msgspec.structs import astuple
 
 from model_runtime.kernels import REFERENCE
 from model_runtime.step import kernel_choice
 from model_specs.load import load_spec
+from model_specs.sizes import step_sizes
 from protocol.config import Config
 from protocol.errors import UsageError
+from protocol.requests import Constraint, Generation
 from tests import oracle
 from tests.matrix import matrix
+from tests.model_runtime.four_bit.test_formats import SHAPE as FOUR_BIT_SHAPE
+from tests.model_runtime.four_bit.writers import FORMATS as FOUR_BIT
+from tests.model_runtime.four_bit.writers import quantize_model
+from tests.model_runtime.weights.test_adapter import save_adapter
+from tests.model_runtime.weights.test_block_fp8 import save_in_blocks
 from tests.stages.rig import Rig, random_ids, request
 from tests.tiny_models import FAMILIES, SMOL, save_model
 
@@ -68,6 +78,99 @@ def test_no_bit_depends_on_the_job(tmp_path, family, number_format):
     if number_format == "plain":
         for row, generation in zip(rows, expected, strict=True):
             assert max(oracle.logprob_errors(model, row.prompt.ids, generation)) < 1e-4
+
+
+def varied_requests():
+    """Each setting that changes how a token is drawn or scored, on prompts with one stem."""
+    schema = '{"properties": {"a": {"type": "string"}}, "required": ["a"], "type": "object"}'
+    settings = [
+        {"presence_penalty": 0.7, "frequency_penalty": 0.3},
+        {"repetition_penalty": 1.3, "temperature": 0},
+        {"min_tokens": 6, "ignore_eos": False, "logit_bias": {2: 9.0, 50: 1.5}},
+        {"top_k": 7, "top_p": 0.8},
+        {"min_p": 0.2, "logprobs": None},
+        {"constraint": Constraint("json_schema", schema, "schema")},
+        {"constraint": Constraint("regex", "[a-z ]{9,40}", "regex"), "logprobs": None},
+        {"stop": ("e", "th")},
+        {"echo": True, "logprobs": 3},
+        {"echo": True, "max_tokens": 0},
+        {"logprobs": None, "top_p": 0.6},
+    ]
+    usual, stem = {"max_tokens": 9, "temperature": 1, "logprobs": 1}, random_ids(35)
+    return [
+        request(stem + random_ids(1 + 2 * n), seed=n, **usual | each)
+        for n, each in enumerate(settings)
+    ]
+
+
+def answers(rig):
+    rig.step_until(lambda: not rig.tasks)
+    found = {key: state.conclude().choice for key, state in rig.choices.items()}
+    rig.choices.clear()
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_next"])
+def test_every_setting_of_a_row_in_any_job(tmp_path, monkeypatch, family):
+    model, rows = save_model(tmp_path, **FAMILIES[family]), list(enumerate(varied_requests()))
+    settings = {"reproducible": True, "kv_block_size": 16}
+    rig, expected, generations = Rig(model, prefix_sharing=False, **settings), {}, {}
+    for (number, row), choice in product(rows, range(3)):
+        rig.submit(number, row, [choice])
+        rig.step_until(lambda: not rig.tasks)
+        generations[number, choice] = rig.choices[number, choice].generation
+        expected |= answers(rig)
+
+    monkeypatch.setattr(step_sizes, "_is_small", lambda *_: True)
+    for mode, own in [
+        ("colocated", {"decode_steps": 4, "prefill_chunk": 512, "max_sequences": 64}),
+        ("split", {"prefill_chunk": 29, "max_sequences": 7}),
+        ("flexible", {"prefill_chunk": 40, "max_sequences": 5}),
+    ]:
+        rig = Rig(model, mode, **settings | own)
+        for _ in ("at first", "with the stem cached"):
+            for number, row in rows:
+                rig.submit(number, row, range(3), urgent=number in (6, 10))
+                rig.step()
+            assert answers(rig) == expected, mode
+
+    for cut in range(1, 9):
+        going_on = [(n, row) for n, row in rows if cut < len(generations[n, 1].tokens)]
+        for number, row in going_on:
+            tokens, scores = astuple(generations[number, 1])
+            rig.submit(number, row, [1], Generation(tokens[:cut], scores[:cut]))
+        assert answers(rig) == {(n, 1): expected[n, 1] for n, _ in going_on}, cut
+
+
+def in_blocks(folder):
+    return save_in_blocks(folder)[0], {"quantization": "fp8"}
+
+
+def with_adapter(folder):
+    base, settings = save_model(folder / "base"), {"target_modules": "all-linear", "use_dora": True}
+    save_adapter(base, folder / "adapter", **settings)
+    return folder / "adapter", {}
+
+
+def in_four_bits(name, folder):
+    source = save_model(folder / "source", **FOUR_BIT_SHAPE)
+    return quantize_model(source, folder, *FOUR_BIT[name])[0], {}
+
+
+CHECKPOINTS = {"block FP8": in_blocks, "LoRA": with_adapter}
+CHECKPOINTS |= {name: partial(in_four_bits, name) for name in FOUR_BIT}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+def test_other_checkpoints(tmp_path, checkpoint):
+    (model, settings), rows = CHECKPOINTS[checkpoint](tmp_path), requests()
+    settings |= {"reproducible": True, "kv_cache_tokens": 2048}
+    expected = run(Rig(model, **settings), rows)
+    name, found = next(other_jobs(model, rows, expected, **settings))
+    assert found == expected, name
 
 
 @pytest.mark.slow
