@@ -46,7 +46,7 @@ COMPARED_BY: dict[str, Check] = {
     "sparse_patterns": EVERYONE,  # by the file's patterns; `up` only sees whether there is one
     "sparse_min_tokens": EVERYONE,  # while there are patterns
     "images": Check.FINISHED_RUN | Check.RUN,  # without it, rows with images fail
-    "reproducible": EVERYONE,  # and with it the TP size; the handshake also compares the device
+    "reproducible": EVERYONE,  # and with it the TP size, and in the handshake device and torch
     "template_date": Check.FINISHED_RUN | Check.RUN,  # a job's rows get it at intake
     "prefill": Check.FINISHED_RUN,
     "decode": Check.FINISHED_RUN,

@@ -54,7 +54,7 @@ class Rank:
             fp8=self.runner.spec.fp8,
             sparse=sparse_settings(config),
             block_layout=layout_of(pools),
-            hardware=f"tp {tp.size} on {_kind_of(tp.device)}",
+            hardware=f"tp {tp.size} on {_kind_of(tp.device)}, under torch {torch.__version__}",
         )
         self._threads = CpuThreads() if tp.device.type == "cpu" else None
         self.address = None

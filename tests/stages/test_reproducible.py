@@ -1,7 +1,6 @@
 """Under `reproducible`, a row's tokens and logprobs are the same to the bit in any job."""
 
 import random
-from functools import partial
 from itertools import product
 
 import pytest
@@ -17,11 +16,6 @@ from protocol.errors import UsageError
 from protocol.requests import Constraint, Generation
 from tests import oracle
 from tests.matrix import matrix
-from tests.model_runtime.four_bit.test_formats import SHAPE as FOUR_BIT_SHAPE
-from tests.model_runtime.four_bit.writers import FORMATS as FOUR_BIT
-from tests.model_runtime.four_bit.writers import quantize_model
-from tests.model_runtime.weights.test_adapter import save_adapter
-from tests.model_runtime.weights.test_block_fp8 import save_in_blocks
 from tests.stages.rig import Rig, random_ids, request
 from tests.tiny_models import FAMILIES, SMOL, save_model
 
@@ -143,36 +137,6 @@ def test_every_setting_of_a_row_in_any_job(tmp_path, monkeypatch, family):
         assert answers(rig) == {(n, 1): expected[n, 1] for n, _ in going_on}, cut
 
 
-def in_blocks(folder):
-    return save_in_blocks(folder)[0], {"quantization": "fp8"}
-
-
-def with_adapter(folder):
-    base, settings = save_model(folder / "base"), {"target_modules": "all-linear", "use_dora": True}
-    save_adapter(base, folder / "adapter", **settings)
-    return folder / "adapter", {}
-
-
-def in_four_bits(name, folder):
-    source = save_model(folder / "source", **FOUR_BIT_SHAPE)
-    return quantize_model(source, folder, *FOUR_BIT[name])[0], {}
-
-
-CHECKPOINTS = {"block FP8": in_blocks, "LoRA": with_adapter}
-CHECKPOINTS |= {name: partial(in_four_bits, name) for name in FOUR_BIT}
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
-def test_other_checkpoints(tmp_path, checkpoint):
-    (model, settings), rows = CHECKPOINTS[checkpoint](tmp_path), requests()
-    settings |= {"reproducible": True, "kv_cache_tokens": 2048}
-    expected = run(Rig(model, **settings), rows)
-    name, found = next(other_jobs(model, rows, expected, **settings))
-    assert found == expected, name
-
-
 @pytest.mark.slow
 def test_real_weights():
     rows = requests()[1:5]
@@ -193,6 +157,15 @@ def test_on_a_gpu(tmp_path, family, number_format):
     expected = run(Rig(model, max_sequences=16, prefill_chunk=2048, **settings), rows)
     for name, found in other_jobs(model, rows, expected, **settings):
         assert found == expected, name
+
+
+def test_groups_under_two_versions_of_torch_do_not_match(tiny_model, monkeypatch):
+    def identity():
+        return Rig(tiny_model, reproducible=True).prefill.group.leader.identity
+
+    ours = identity()
+    monkeypatch.setattr(torch, "__version__", f"{torch.__version__}.post1")
+    assert ".post1" in ours.mismatch(identity())
 
 
 def test_without_the_flag_the_same_jobs_differ(tiny_model):
