@@ -8,6 +8,7 @@ import pytest
 
 from protocol.config import Config
 from protocol.identity import group_identity, precision, resume_key
+from splitbatch import LLM, SamplingParams
 from tests.cluster import flags, read_rows
 from tests.tiny_models import CHAT_TEMPLATE, CORPUS
 
@@ -18,8 +19,11 @@ ROWS = [
 
 
 def choices(sandbox, rows, *options):
-    sandbox.run("run", sandbox.write_rows("in.jsonl", rows), "-o", "out.jsonl", "--fresh", *options)
-    output = read_rows(sandbox.folder / "out.jsonl")
+    sandbox.run("run", sandbox.write_rows("in.jsonl", rows), "-o", "out.jsonl", *options)
+    return by_id(read_rows(sandbox.folder / "out.jsonl"))
+
+
+def by_id(output):
     return {row["custom_id"]: row["response"]["body"]["choices"] for row in output}
 
 
@@ -29,8 +33,33 @@ def test_sampled_rows_without_seeds_answer_alike_in_other_jobs(sandbox, tiny_mod
     common = flags(model=tiny_model, reproducible=True, kv_cache_tokens=2048)
     expected = choices(sandbox, ROWS, *common, "--tp", tp)
     pools = flags(prefill_tp=tp, decode_tp=tp, prefill_chunk=7, max_sequences=2)
-    assert choices(sandbox, ROWS[1:-1] + ROWS[:1] + ROWS[-1:], *common, *pools) == expected
+    assert (
+        choices(sandbox, ROWS[1:-1] + ROWS[:1] + ROWS[-1:], *common, *pools, "--fresh") == expected
+    )
     assert expected["r0"][0]["text"] != expected[ROWS[-1]["custom_id"]][0]["text"]
+
+
+@pytest.mark.slow
+def test_every_way_to_run_a_row_gives_one_answer(sandbox, tiny_model, tmp_path):
+    settings = {"reproducible": True, "kv_cache_tokens": 2048}
+    common = flags(model=tiny_model, **settings)
+    # The second run reuses the pilot's answers, and the third the second's where they fit.
+    pilot = choices(sandbox, ROWS, *common, "--sample", 2)
+    shorter = choices(sandbox, [ROWS[1] | {"max_tokens": 3}, *ROWS[2:], ROWS[0]], *common)
+    expected = choices(sandbox, ROWS, *common)
+    assert pilot.items() < expected.items()
+    tokens = [each["r1"][0]["logprobs"]["token_logprobs"] for each in (shorter, expected)]
+    assert tokens[0] == tokens[1][:3]
+
+    cluster = sandbox.up(*common)
+    cluster.client.wait(job := cluster.client.submit(ROWS))
+    assert by_id(cluster.client.results(job)) == expected
+    cluster.stop()
+
+    with LLM(tiny_model, seed=None, device="cpu", home=tmp_path / "llm", **settings) as llm:
+        sampling = SamplingParams(max_tokens=12, logprobs=2)
+        first, second = (llm.generate(x, sampling) for x in (CORPUS, CORPUS[::-1]))
+    assert [x.outputs for x in first] == [x.outputs for x in reversed(second)]
 
 
 def test_answers_of_two_tp_sizes_or_devices_never_mix():
