@@ -12,7 +12,7 @@ from tests.model_runtime.operands import KERNELS
 # isort: split
 from model_runtime.kernels import REFERENCE
 from model_runtime.kernels.self_test import kernel_problem
-from model_runtime.step import runner
+from model_runtime.step import kernel_choice
 from model_runtime.tensor_parallel import TensorParallel
 from model_runtime.weights.formats import channel_fp8
 from model_specs.load import load_spec
@@ -58,9 +58,9 @@ def test_a_kernel_that_fails_is_named(broken, problem):
 def test_kernels_are_tried_only_before_ampere(tiny_model, monkeypatch, caplog, capability, works):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     broken = REFERENCE._replace(decode_attention=does_not_compile)
-    monkeypatch.setattr(runner, "triton_kernels", lambda: broken)
+    monkeypatch.setattr(kernel_choice, "triton_kernels", lambda: broken)
     spec = load_spec(Config(model=str(tiny_model)))
-    assert runner._triton_works(spec, alone(), torch.float16) == works
+    assert kernel_choice._triton_works(spec, alone(), torch.float16) == works
     assert ("reference kernels" in caplog.text) != works
 
 
