@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 COMMIT_SECONDS = 0.25
 _COMMIT_ROWS = 4096
+_THREAD_ROWS = 1024  # a commit of so many takes long enough for the groups to run dry meanwhile
 _RETRY_SECONDS = 1.0
 NON_FINITE_ROWS_TO_FAIL = 32
 
@@ -26,6 +27,7 @@ class Feed:
         self.job = core.open_job(claim.job.id, claim.job.spec.urgent)
         self._due = now + COMMIT_SECONDS
         self._paused: str | None = None  # why
+        self._committing = 0  # how many of the first answers are on their way to the disk
         self._throughput = ThroughputMeter(claim.job.totals.done)
 
     @property
@@ -79,6 +81,7 @@ class Feed:
             if over := self._claim.job.status == "cancelling" or self._all_answered():
                 self.commit()
             if self._claim.job.status == "in_progress" and (cause := self._broken_model()):
+                self._end_commit()
                 self._claim.fail(cause)
             elif over:
                 self._claim.finish()
@@ -93,16 +96,33 @@ class Feed:
 
     def _commit_if_due(self, now: float) -> None:
         answers = self.job.answers
+        # Once another full group waits, so does the coordinator, or answers would pile up.
+        if self._claim.commit_is_under_way and len(answers) - self._committing < _COMMIT_ROWS:
+            return
+        self._end_commit()
         if now >= self._due or len(answers) >= (1 if self.job.urgent else _COMMIT_ROWS):
             self._due = now + COMMIT_SECONDS
             if not answers:
                 self._claim.refresh()  # to see a cancel or a newer coordinator without Redis
-            self.commit()
+            elif len(answers) < _THREAD_ROWS or self._paused:  # a pause ends only on a success
+                self.commit()
+            else:
+                self._claim.begin_commit(answers)
+                self._committing = len(answers)
 
     def commit(self) -> None:
+        """Returns once every answer is on disk."""
+        self._end_commit()
         if self.job.answers:
             self._claim.commit(self.job.answers)
             self.job.answers.clear()
+
+    def _end_commit(self) -> None:
+        """The answers of a commit that has failed stay, for the next one."""
+        if count := self._committing:
+            self._committing = 0
+            self._claim.end_commit()
+            del self.job.answers[:count]
 
     def _refill(self) -> None:
         self.job.unanswered = self._claim.job.totals.rows - self._claim.job.totals.done

@@ -1,7 +1,8 @@
 """A coordinator's hold on one job: work comes out in plan order, and answers go in."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -47,6 +48,9 @@ class Claim:
         self._retries = job.retries
         self._position = 0
         self._images = StoredImages(folder) if job.images else None
+        self._thread = ThreadPoolExecutor(1, "commit")
+        self._committing: tuple[Future[None], Job] | None = None
+        self._reader: Database | None = None  # for `take`, while that thread has `_db`
 
     @classmethod
     def take_over(
@@ -84,8 +88,9 @@ class Claim:
         """The next rows without a result, each once. It stops after the row that fills a bound."""
         taken = []
         wanted = limit + len(self.damaged)
+        db = self._reader if self._reader and self._committing else self._db
         with database.job_errors(self._folder):
-            cursor = self._db.execute(_UNRUN, (self._position, limit))
+            cursor = db.execute(_UNRUN, (self._position, limit))
             for position, row, prefix, packed, check in cursor:
                 if position <= self._position:
                     raise Damaged(self.job.id, "its plan is out of order")
@@ -118,9 +123,34 @@ class Claim:
     def commit(self, answers: Sequence[Answer]) -> Job:
         """Stores a group durably. A row that already has a result keeps it."""
         with self._writing() as job:
-            rows = with_duplicates(self._db, answers) if job.has_duplicates else answers
-            record(self._db, job.totals, rows)
+            self._record(job, answers)
         return job
+
+    def begin_commit(self, answers: Sequence[Answer]) -> None:
+        """Leaves the writing and syncing, which need no interpreter, to a thread.
+
+        Until `end_commit`, the answers do not count, and only `take` and `close` may be called.
+        """
+        self._reader = self._reader or database.connect(self._folder)
+        with ExitStack() as transaction:
+            job = transaction.enter_context(self._transaction())
+            self._record(job, answers)
+            self._committing = self._thread.submit(transaction.pop_all().close), job
+
+    @property
+    def commit_is_under_way(self) -> bool:
+        return bool(self._committing and not self._committing[0].done())
+
+    def end_commit(self) -> None:
+        """Waits until the answers are on disk, or raises what `commit` would."""
+        assert self._committing
+        (written, job), self._committing = self._committing, None
+        written.result()
+        self.job = job
+
+    def _record(self, job: Job, answers: Sequence[Answer]) -> None:
+        rows = with_duplicates(self._db, answers) if job.has_duplicates else answers
+        record(self._db, job.totals, rows)
 
     def finish(self) -> Job:
         """Ends a job once all that `take` can give is committed, or one that is `cancelling`."""
@@ -151,15 +181,23 @@ class Claim:
         return self.job
 
     def close(self) -> None:
+        self._thread.shutdown()
+        if self._reader:
+            self._reader.close()
         self._db.close()
         if self._images:
             self._images.close()
 
     @contextmanager
     def _writing(self) -> Iterator[Job]:
+        with self._transaction() as job:
+            yield job
+        self.job = job
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Job]:
         with database.job_errors(self._folder), database.editing(self._db) as job:
             yield self._checked(job)
-        self.job = job
 
     def _checked(self, job: Job) -> Job:
         if not self._folder.exists():
