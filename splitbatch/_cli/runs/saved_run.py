@@ -3,14 +3,14 @@
 import hashlib
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Self
 
 from jobs.input.decoding import too_large
-from jobs.records import DiskError, Job, JobSpec, StoreError
+from jobs.records import DiskError, Job, JobSpec, NotFound, StoreError
 from jobs.store import JobStore
 from jobs.store.files import read_chunks, sha256_of
 from model_specs.checkpoint.fingerprint import earlier_fingerprint, fingerprint
@@ -156,8 +156,8 @@ class SavedRun:
             return self.store.retry(job.id, self.config)
         return job
 
-    def submit(self, job: Job | None) -> Job:
-        """Makes the job if there is none, and has its input read."""
+    def submit(self, job: Job | None, pace: Callable[[bool], None] | None = None) -> Job:
+        """Makes the job if there is none, and has its input read. `pace` is intake's."""
         if job is None:
             spec = JobSpec.of(
                 self.config,
@@ -171,11 +171,18 @@ class SavedRun:
             shunned = self._series.with_answers() if self._starts_over else []
             job = self.store.create(spec, self._unchanged_chunks(), shun=shunned)
         if not job.planned:
-            job = self.store.intake(job.id, self.config)
+            job = self.store.intake(job.id, self.config, pace)
         if job.status == "failed" and not job.planned:
             self.store.delete(job.id)
             raise UsageError(job.error)
         return job
+
+    def discard_unplanned(self) -> None:
+        """Such a job has no answers, and the next run would delete it."""
+        with suppress(NotFound, StoreError):
+            for job in list(self.store.jobs(self.owner)):
+                if not job.planned:
+                    self.store.delete(job.id)
 
     def _unchanged_chunks(self) -> Iterator[bytes]:
         yield from read_chunks(self._rows)
