@@ -77,6 +77,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     # Equal for the runs that may reuse each other's answers. Empty: none may. None: not recorded.
     series: str | None = None
     pilot: bool = False  # it has only some of its input's rows, as a trial
+    page_bytes: int = 4096  # of its database
 
     @classmethod
     def of(cls, config: Config, owner: str, fingerprint: str, **settings: Any) -> "JobSpec":

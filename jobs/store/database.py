@@ -17,13 +17,14 @@ from jobs.records import Damaged, DiskError, Job, NotFound, Status, StoreError
 from protocol.errors import UNDECODABLE
 
 FORMAT_VERSION = 2
-PAGE_BYTES = 4096
+# A usual page holds one vector, and costs several system calls. Other answers are small, and the
+# scattered writes to their index would grow with the page.
+VECTOR_PAGE_BYTES = 16384
 
 # Results arrive in plan order. With `row` as a unique index, not the primary key, they are appended
 # and only the small index takes scattered writes.
 # A `checksum` covers the columns before it. A payload has its own, since output never reads it.
 _SCHEMA = f"""
-PRAGMA page_size = {PAGE_BYTES};
 PRAGMA journal_mode = WAL;
 BEGIN;
 PRAGMA user_version = {FORMAT_VERSION};
@@ -126,6 +127,7 @@ def create(folder: Path, job: Job) -> None:
     path = folder / "job.db"
     path.touch(0o600)  # SQLite gives its side files the same permissions
     with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        db.execute(f"PRAGMA page_size = {job.spec.page_bytes}")
         db.executescript(_SCHEMA)
         db.execute("INSERT INTO job VALUES (?, ?)", encode_job(job))
 

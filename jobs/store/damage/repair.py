@@ -6,6 +6,7 @@ The new database is built aside and goes in at one stroke, so after a kill the r
 import logging
 import os
 import sqlite3
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from jobs.store.damage.salvage import intact_answers
 from jobs.store.damage.verification import verify
 from jobs.store.folders import Folders, sync_folder
 from jobs.store.intake import Intake, check_input, exclusive
+from jobs.work import Answer
 from protocol.config import Config
 from protocol.errors import UsageError
 
@@ -62,7 +64,9 @@ def _rebuild(folder: Path, draft: Path, damage: Damaged, config: Config) -> Job:
     check_usable(folder / "input", config.max_job_bytes)
     database.mark_damaged(folder, damage)  # from here on, nobody writes to it
     draft.mkdir(0o700)
-    answers = () if _is_foreign(folder) else intact_answers(_snapshot(folder, draft / "damaged.db"))
+    answers: Iterable[Answer] = ()
+    if not _is_foreign(folder):
+        answers = intact_answers(_snapshot(folder, draft / "damaged.db"), old.spec.page_bytes)
     database.create(draft, _blank(old))
     with database.opened(draft) as db:
         job = Intake(db, old, config, folder).run(answers)

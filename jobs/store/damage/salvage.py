@@ -12,22 +12,20 @@ from pathlib import Path
 from typing import BinaryIO
 
 from jobs.records import Damaged
-from jobs.store.database import PAGE_BYTES, checksum
+from jobs.store.database import checksum
 from jobs.store.reading import read_answer
 from jobs.work import Answer
 
 _TABLE_LEAF = 13
 _PAGE_HEADER = 8
-_MAX_LOCAL = PAGE_BYTES - 35  # a longer record goes on in a chain of overflow pages
-_MIN_LOCAL = (PAGE_BYTES - 12) * 32 // 255 - 23
 _INTEGER_BYTES = {1: 1, 2: 2, 3: 3, 4: 4, 5: 6, 6: 8}  # by serial type
 _MALFORMED = (IndexError, KeyError, ValueError, struct.error)
 
 
-def intact_answers(path: Path) -> Iterator[Answer]:
+def intact_answers(path: Path, page_bytes: int) -> Iterator[Answer]:
     """In any order, and some perhaps twice. Failures are left out, to be run again."""
     with path.open("rb") as file:
-        while page := file.read(PAGE_BYTES):
+        while len(page := file.read(page_bytes)) == page_bytes:
             for offset in _cells(page):
                 try:
                     answer = _answer(_values(_record(file, page, offset)))
@@ -48,19 +46,21 @@ def _answer(values: list[int | bytes | None]) -> Answer | None:
 
 def _cells(page: bytes) -> tuple[int, ...]:
     """The offsets of a leaf page's records."""
-    if page[0] != _TABLE_LEAF or len(page) < PAGE_BYTES:
+    if page[0] != _TABLE_LEAF:
         return ()
-    count = min(int.from_bytes(page[3:5]), (PAGE_BYTES - _PAGE_HEADER) // 2)
+    count = min(int.from_bytes(page[3:5]), (len(page) - _PAGE_HEADER) // 2)
     return struct.unpack_from(f">{count}H", page, _PAGE_HEADER)
 
 
 def _record(file: BinaryIO, page: bytes, offset: int) -> bytes:
     size, offset = _varint(page, offset)
     _, offset = _varint(page, offset)  # the rowid
-    if size <= _MAX_LOCAL:
+    max_local = len(page) - 35  # a longer record goes on in a chain of overflow pages
+    min_local = (len(page) - 12) * 32 // 255 - 23
+    if size <= max_local:
         return page[offset : offset + size]
-    local = _MIN_LOCAL + (size - _MIN_LOCAL) % (PAGE_BYTES - 4)
-    end = offset + (local if local <= _MAX_LOCAL else _MIN_LOCAL)
+    local = min_local + (size - min_local) % (len(page) - 4)
+    end = offset + (local if local <= max_local else min_local)
     record, link = bytearray(page[offset:end]), page[end : end + 4]
     seen = set()
     while len(record) < size:
@@ -68,7 +68,7 @@ def _record(file: BinaryIO, page: bytes, offset: int) -> bytes:
         if not number or number in seen:
             raise ValueError("the chain is broken")
         seen.add(number)
-        overflow = os.pread(file.fileno(), PAGE_BYTES, (number - 1) * PAGE_BYTES)
+        overflow = os.pread(file.fileno(), len(page), (number - 1) * len(page))
         link = overflow[:4]
         record += overflow[4:]
     return bytes(record[:size])

@@ -9,11 +9,15 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Self
 
+from msgspec.structs import replace
+
 from jobs.input.decoding import too_large
 from jobs.records import DiskError, Job, JobSpec, NotFound, StoreError
 from jobs.store import JobStore
+from jobs.store.database import VECTOR_PAGE_BYTES
 from jobs.store.files import read_chunks, sha256_of
 from model_specs.checkpoint.fingerprint import earlier_fingerprint, fingerprint
+from model_specs.load import load_spec
 from model_specs.sparse_patterns import sparse_settings
 from protocol.config import Config
 from protocol.errors import UsageError
@@ -168,6 +172,8 @@ class SavedRun:
                 pilot=self._pilot,
                 input_name=self._input_name,
             )
+            if (pooling := load_spec(self.config).pooling) and pooling.task == "embed":
+                spec = replace(spec, page_bytes=VECTOR_PAGE_BYTES)
             shunned = self._series.with_answers() if self._starts_over else []
             job = self.store.create(spec, self._unchanged_chunks(), shun=shunned)
         if not job.planned:

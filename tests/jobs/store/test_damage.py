@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from jobs.records import Conflict, Damaged, StoreError
 from jobs.store import JobStore
-from jobs.store.database import PAGE_BYTES
+from jobs.store.database import VECTOR_PAGE_BYTES
 from jobs.work import Answer
 from protocol.config import Config
 from protocol.errors import Failure
@@ -35,7 +35,7 @@ def run(store, job, limit=COUNT, finish=True):
         texts = [prompt_of(work).messages[0]["content"] for work in works]
         held.commit(
             [
-                answer(work.row, text * (900 if text.endswith("7") else 9))
+                answer(work.row, text * (1900 if text.endswith("7") else 9))
                 for work, text in zip(works, texts, strict=True)
             ]
         )
@@ -97,14 +97,18 @@ def test_a_finished_job_is_refused_and_then_repaired(store, job, statement, comp
 
 
 @pytest.mark.parametrize("table", ["sqlite_master", "job", "rows", "plan", "results"])
-def test_a_lost_page_hides_no_answer_that_is_on_another(store, job, table):
+@pytest.mark.parametrize("page_bytes", [SPEC.page_bytes, VECTOR_PAGE_BYTES])
+def test_a_lost_page_hides_no_answer_that_is_on_another(store, table, page_bytes):
+    job = store.create(replace(SPEC, page_bytes=page_bytes), [jsonl(ROWS)])
+    job = store.intake(job.id, Config())
     run(store, job)
     expected = said(store, job)
     roots = dict(execute(store, job, "SELECT name, rootpage FROM sqlite_master"))
     with (store.home / "jobs" / job.id / "job.db").open("r+b") as file:
-        file.seek((roots.get(table, 1) - 1) * PAGE_BYTES)
-        file.write(bytes(PAGE_BYTES))
+        file.seek((roots.get(table, 1) - 1) * page_bytes)
+        file.write(bytes(page_bytes))
     assert_repaired(store, job, expected, 0)
+    assert execute(store, job, "PRAGMA page_size") == [(page_bytes,)]
 
 
 @pytest.mark.parametrize("share", [None, 0, 0.8])
