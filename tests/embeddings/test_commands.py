@@ -40,7 +40,8 @@ def test_a_table_is_embedded_with_no_decode_worker_and_its_vectors_are_reused(sa
     texts = [*TEXTS, TOO_LONG, None, TEXTS[0]]
     write_table(sandbox, texts)
     command = "run", "in.parquet", "-o", "out.parquet", "--model", embedder.folder, *EMBED
-    first = sandbox.run(*command, "--prefill", 1, "--decode", 1, status=3)
+    first = sandbox.run(*command, "--prefill", 1, "--decode", 1, "--report", "r.json", status=3)
+    assert json.loads((sandbox.folder / "r.json").read_text())["finish_reasons"] == {"stop": 5}
     assert "prefill-0 on cpu" in first.stderr and "decode" not in first.stderr
     assert "0 empty" in first.stderr and "rows/s" in first.stderr
     table = pq.read_table(sandbox.folder / "out.parquet")

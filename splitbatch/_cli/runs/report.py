@@ -2,11 +2,12 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from jobs.records import Totals
-from jobs.work import Answer
+from jobs.records import Job, Totals
+from jobs.store import JobStore
 from splitbatch._cli.output import Output
+from splitbatch._tables.options import JobOptions
 
 
 def figures_of(
@@ -26,19 +27,24 @@ def figures_of(
     }
 
 
+def finish_reasons(store: JobStore, job: Job, options: JobOptions) -> Counter[str]:
+    if options.embed and options.template is not None:  # one vector a row: no need to read them
+        return +Counter(stop=job.totals.completed)
+    return Counter(
+        choice.finish_reason
+        for answer in store.answers(job.id)
+        for choices in answer.choices
+        for choice in choices
+    )
+
+
 def write_report(
-    output: Output, figures: Mapping[str, float], totals: Totals, answers: Iterable[Answer]
+    output: Output, figures: Mapping[str, float], totals: Totals, reasons: Counter[str]
 ) -> None:
     """The rates are of this command's own work, and the counts of the whole job."""
     seconds = max(figures["job_seconds"], 0.001)
     rows = figures["rows"] - figures["resumed_rows"]
     tokens = figures["completion_tokens"] - figures["resumed_completion_tokens"]
-    reasons = Counter(
-        choice.finish_reason
-        for answer in answers
-        for choices in answer.choices
-        for choice in choices
-    )
     report = {
         **figures,
         "rows_per_second": round(rows / seconds, 3),

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from contextlib import ExitStack, closing
 from itertools import islice
 from pathlib import Path
@@ -20,7 +21,7 @@ from splitbatch._cli.display import Display
 from splitbatch._cli.output import Output, RemoteOutput, output_at
 from splitbatch._cli.pilot import Estimate, examples
 from splitbatch._cli.runs.delivery import Delivery, resume_hint
-from splitbatch._cli.runs.report import figures_of, write_report
+from splitbatch._cli.runs.report import figures_of, finish_reasons, write_report
 from splitbatch._cli.runs.saved_run import SavedRun
 from splitbatch._cli.selection import Selection
 from splitbatch._cli.source import open_source
@@ -65,7 +66,9 @@ def run_job(
             if part.is_empty:
                 delivery.deliver_no_rows()
                 if report_output:
-                    write_report(report_output, figures_of(Totals(), 0, 0, 0, 0), Totals(), [])
+                    write_report(
+                        report_output, figures_of(Totals(), 0, 0, 0, 0), Totals(), Counter()
+                    )
                 say(f"wrote {where} without rows, since the input has fewer rows than shards")
                 return 0
             check_usable(rows, config.max_job_bytes)
@@ -90,7 +93,8 @@ def run_job(
                     summary = [*shown, *summary, str(estimate)]
                     figures |= estimate.figures()
                 if report_output:
-                    write_report(report_output, figures, job.totals, saved.store.answers(job.id))
+                    reasons = finish_reasons(saved.store, job, options)
+                    write_report(report_output, figures, job.totals, reasons)
     except KeyboardInterrupt:
         say(f"interrupted; {resume_hint(fresh)}")
         return 1
