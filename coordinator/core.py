@@ -81,7 +81,7 @@ class Core:
     def apply(self, call: str, name: str, pool: str | None) -> None:
         groups = self.cluster.groups.values()
         self.calls.start(call, name, pool, groups)
-        self._forget = m.Forget(self._ledger.last_attempt)
+        self._forget = m.Forget(last_stale=self._ledger.last_attempt)
         for group in groups:  # those outside the pool too, which cache the KV that it sends
             group.outbox.append(self._forget)
 

@@ -137,7 +137,7 @@ class Apply(Message, frozen=True):
 class Forget(Message, frozen=True):
     """The model may have changed, here or in a group that sends KV here: empty the prefix cache."""
 
-    last_attempt: int  # the KV of attempts up to this one may be older, and is not to be cached
+    last_stale: int  # the KV of attempts up to this one may be older, and is not to be cached
 
 
 class Reset(Message, frozen=True):

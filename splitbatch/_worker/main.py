@@ -148,8 +148,8 @@ class Worker:
                 engine.add_pooled(tasks)
             case m.Apply():
                 self._group.apply(item)
-            case m.Forget(last_attempt):
-                engine.forget(last_attempt)
+            case m.Forget(last_stale):
+                engine.forget(last_stale)
             case m.Failed() | m.Applied():
                 self._reports.append(item)
             case m.Reset(reason):
