@@ -50,7 +50,7 @@ class InstantWorker:
             identity=m.Identity(model=fingerprint(config), dtype="none", block_layout="none"),
             pids=(os.getpid(),),
             source=m.KvSource(group or role, ("ipc://nowhere",)),
-            kv_blocks=4096,
+            pages=4096,
             max_len=4096,
         )
         self._linked = threading.Event()

@@ -18,7 +18,7 @@ class Group:
         self.pool: Pool = "decode" if hello.role == "flexible" else hello.role
         self.draining = False
         self.load = Load()
-        self._room = max(2 * hello.kv_blocks, 1)
+        self._room = max(2 * hello.pages, 1)
         self.heard_at = now
         self.stepped_at = now  # or was last seen idle
 
@@ -47,8 +47,8 @@ class Group:
         if not (load.busy and self.load.busy) or load.steps != self.load.steps:
             self.stepped_at = now
         self.load = load
-        # Free blocks plus all blocks: full groups stay comparable, and a stale Load matters little.
-        self._room = max(2 * self.hello.kv_blocks - load.kv_blocks_in_use, 1)
+        # Free pages plus all pages: full groups stay comparable, and a stale Load matters little.
+        self._room = max(2 * self.hello.pages - load.pages_in_use, 1)
 
     def attach(self, task: Task) -> None:
         if task.attempt not in self.tasks:

@@ -165,7 +165,7 @@ class Hello(Message, frozen=True, kw_only=True):
     identity: Identity
     pids: tuple[int, ...]  # one per rank
     source: KvSource | None  # None for a group that never holds KV for another
-    kv_blocks: int
+    pages: int  # of its KV pool
     max_len: int  # the longest sequence that the model and this pool allow
     notes: tuple[str, ...] = ()  # for the user, such as weights that were widened
     generates: bool = True  # or else its model only embeds or scores, and tasks end in prefill
@@ -176,7 +176,7 @@ class Load(Message, frozen=True, kw_only=True):
 
     steps: int = 0
     busy: bool = False  # it has a step to run or is running one, so `steps` must soon grow
-    kv_blocks_in_use: int = 0
+    pages_in_use: int = 0
     # Credits: how many tasks may be between Prefill and Held (or Decoding, when kept)...
     prefill_window: int = 0
     # ...and between Decode and Decoding.

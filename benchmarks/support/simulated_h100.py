@@ -49,7 +49,7 @@ class SimulatedH100:
             identity=IDENTITY,
             pids=(0,),
             source=m.KvSource(group, ()),
-            kv_blocks=KV_TOKENS // BLOCK,
+            pages=KV_TOKENS // BLOCK,
             max_len=KV_TOKENS,
         )
         self._prompt, self._output = prompt, output
@@ -94,7 +94,7 @@ class SimulatedH100:
         )
         load = m.Load(
             steps=self._steps,
-            kv_blocks_in_use=(self._held_tokens + self._running_tokens) // BLOCK,
+            pages_in_use=(self._held_tokens + self._running_tokens) // BLOCK,
             prefill_window=4 * CHUNK // self._prompt,
             decode_window=max(min(self._free // self._prompt, 256), 4),
             prefill_tokens=self._prefilled,

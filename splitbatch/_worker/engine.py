@@ -109,7 +109,7 @@ class Engine:
         return Load(
             steps=self.loop.steps,
             busy=self.loop.busy,
-            kv_blocks_in_use=self.cache.total - self.cache.free,
+            pages_in_use=self.cache.total - self.cache.free,
             prefill_window=self._prefill.window,
             decode_window=self._decode.window,
             prefill_tokens=self._prefill.computed_tokens,

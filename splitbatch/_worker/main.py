@@ -78,7 +78,7 @@ class Worker:
             identity=group.leader.identity,
             pids=group.pids,
             source=group.source,
-            kv_blocks=engine.pages,
+            pages=engine.pages,
             max_len=engine.max_len,
             notes=self._spec.notes,
             generates=self._spec.generates,

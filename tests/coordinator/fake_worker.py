@@ -16,7 +16,7 @@ def request(seed, length=6, kind=ORDINARY):
 
 def hello(group, role, **changes):
     source = m.KvSource(group, (f"ipc://{group}",))
-    sizes = {"pids": (1,), "kv_blocks": 100, "max_len": 1000}
+    sizes = {"pids": (1,), "pages": 100, "max_len": 1000}
     return m.Hello(
         group=group, role=role, source=source, **{"identity": IDENTITY} | sizes | changes
     )
@@ -71,7 +71,7 @@ class FakeWorker:
         return m.Load(
             steps=self.steps,
             busy=busy or bool(self.running),
-            kv_blocks_in_use=len(self.held) + len(self.running),
+            pages_in_use=len(self.held) + len(self.running),
             prefill_window=self.window,
             decode_window=self.window,
         )

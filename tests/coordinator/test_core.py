@@ -163,7 +163,7 @@ def test_a_small_job_gets_the_next_credits_and_an_urgent_one_needs_none(core):
 
 
 def test_work_follows_free_kv(core):
-    big, small = (join(core, str(kv), "both", 99, kv_blocks=kv) for kv in (300, 100))
+    big, small = (join(core, str(kv), "both", 99, pages=kv) for kv in (300, 100))
     submit(core, range(400))
     first_rows = [[row for row in rows_of(sent(core, group)) if row < 40] for group in (big, small)]
     assert list(map(len, first_rows)) == [30, 10]

@@ -52,7 +52,7 @@ class PoolingRig:
             if isinstance(report, PooledStep):
                 self.events += conclude_pooled(report, self.spec.pooling)
         self.reports[:] = [x for x in self.reports if not isinstance(x, PooledStep)]
-        assert self.engine.load().kv_blocks_in_use == 0
+        assert self.engine.load().pages_in_use == 0
         return {event.attempt: event for event in self.events}
 
     def run(self, url, **body):

@@ -68,7 +68,7 @@ class Node:
 
     @property
     def blocks_in_use(self):
-        return self.engine.load().kv_blocks_in_use
+        return self.engine.load().pages_in_use
 
 
 class Rig:
