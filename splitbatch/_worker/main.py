@@ -1,8 +1,6 @@
 """Rank 0 of a worker group. Text and sockets have their own threads, off the step loop:
 
 link -> reader (tokenises) -> step loop -> writer (detokenises) -> link
-
-A row with a long grammar leaves the reader for a compiler thread, so that others can pass it.
 """
 
 import logging
@@ -10,40 +8,31 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
-from itertools import groupby, islice
-from queue import Empty, Queue, SimpleQueue
-from typing import NoReturn, cast
+from queue import Empty, SimpleQueue
+from typing import NoReturn
 
 from msgspec.structs import replace
 
-from decode_workers.handoffs import prepare_decode
 from kv_transfer.puller import Pulled
 from model_specs.load import load_spec
-from prefill_workers.pooled import PooledStep, PooledTasks, conclude_pooled, prepare_pooled
-from prefill_workers.prompts import prepare_prefill
+from prefill_workers.pooled import PooledStep, PooledTasks, conclude_pooled
 from protocol import messages as m
 from protocol.config import Config, Placement
-from protocol.errors import Failure, RowError
 from protocol.link import CoordinatorLink, control_endpoint
 from splitbatch._launch.commits import follow_cluster
 from splitbatch._worker.engine import Assignment, Engine
 from splitbatch._worker.group import Group
 from splitbatch._worker.pooling_engines import EncoderEngine, PoolingEngine
+from splitbatch._worker.reader import Prepared, Reader, failed
 from splitbatch._worker.tuning import avoid_pauses, within_openmp_limits
 from tokenization.grammars import Grammars
-from tokenization.pooled_inputs import PooledInputs
-from tokenization.prompts import encode_ahead
 from tokenization.sequences import ChoiceState
 
 log = logging.getLogger(__name__)
 
-_ENCODED_AT_ONCE = 64  # prompts: enough for all cores, without keeping the first ones waiting
-_POOLED_AT_ONCE = 512  # a step of an encoder takes about as many
-
 # None only wakes the step loop.
-Incoming = Assignment | PooledTasks | Pulled | m.Command | m.Failed | m.Applied | None
+Incoming = Prepared | Pulled | m.Applied | None
 # A Reset passes through all the queues, behind everything that it voids.
 Outgoing = m.Event | ChoiceState | PooledStep | m.Reset
 
@@ -60,18 +49,16 @@ def run_worker(config: Config, placement: Placement) -> NoReturn:
 class Worker:
     def __init__(self, config: Config, placement: Placement) -> None:
         self._config = config
-        self._commands: SimpleQueue[list[m.Command]] = SimpleQueue()
-        self._to_compile: Queue[m.Prefill | m.Decode | m.Abort] = Queue()
         self._inbox: SimpleQueue[Incoming] = SimpleQueue()
         self._outbox: SimpleQueue[list[Outgoing]] = SimpleQueue()
         self._reports: list[Outgoing] = []  # of this turn of the step loop
 
         self._group = group = Group(config, placement, self._inbox.put)
         self._spec = group.leader.runner.spec
-        self._tokenizer = group.leader.context.tokenizer
-        self._grammars = Grammars(self._tokenizer, self._spec.vocab_size)
-        self._pooled = PooledInputs(self._tokenizer, self._spec) if self._spec.pooling else None
-        self._engine = engine = self._make_engine()
+        tokenizer = group.leader.context.tokenizer
+        grammars = Grammars(tokenizer, self._spec.vocab_size)
+        self._engine = engine = self._make_engine(grammars)
+        self._reader = Reader(self._spec, tokenizer, grammars, engine.max_len, self._inbox.put)
         hello = m.Hello(
             group=placement.group,
             role=placement.role,
@@ -86,18 +73,16 @@ class Worker:
         avoid_pauses()
         signal.signal(signal.SIGTERM, lambda *_: self._outbox.put([m.Draining()]))
         log.info("connecting to the coordinator, with %d pages of KV", engine.pages)
-        self._link = CoordinatorLink(config, hello, self._commands.put, self._load)
+        self._link = CoordinatorLink(config, hello, self._reader.commands.put, self._load)
 
-    def _make_engine(self) -> Engine | EncoderEngine:
+    def _make_engine(self, grammars: Grammars) -> Engine | EncoderEngine:
         if self._spec.encoder:
             return EncoderEngine(self._group, self._reports.append)
         kind = PoolingEngine if self._spec.pooling else Engine
-        return kind(
-            self._group, self._grammars, self._reports.append, partial(self._inbox.put, None)
-        )
+        return kind(self._group, grammars, self._reports.append, partial(self._inbox.put, None))
 
     def run(self) -> NoReturn:
-        for part in (self._read, self._compile, self._write, self._watch):
+        for part in (self._reader.read, self._reader.compile, self._write, self._watch):
             threading.Thread(target=self._or_exit, args=(part,), daemon=True).start()
         self._or_exit(self._step)
 
@@ -165,90 +150,6 @@ class Worker:
                     refusal = f"{refusal}, or just start this worker again"
                 self._group.exit(2, f"the coordinator refused this worker: {refusal}")
 
-    def _read(self) -> NoReturn:
-        while True:
-            commands = self._commands.get()
-            if self._pooled:
-                self._take_in_pooled(commands, self._pooled)
-            else:
-                self._take_in_parts(commands)
-
-    def _take_in_pooled(self, commands: list[m.Command], inputs: PooledInputs) -> None:
-        """A model that does not generate gets every Prefill here, if only to refuse it."""
-        generates = self._spec.generates
-
-        def is_pooled(command: m.Command) -> bool:
-            return type(command) is m.Prefill and (
-                command.request.sampling.pooling is not None or not generates
-            )
-
-        for pooled, run in groupby(commands, is_pooled):
-            if not pooled:
-                self._take_in_parts(list(run))
-            while part := cast(list[m.Prefill], list(islice(run, _POOLED_AT_ONCE))):
-                for item in prepare_pooled(part, inputs, self._engine.max_len):
-                    self._inbox.put(item)
-
-    def _take_in_parts(self, commands: list[m.Command]) -> None:
-        for first in range(0, len(commands), _ENCODED_AT_ONCE):
-            self._take_in(commands[first : first + _ENCODED_AT_ONCE])
-
-    def _take_in(self, commands: list[m.Command]) -> None:
-        requests = [command.request for command in commands if isinstance(command, m.Prefill)]
-        encoded = iter(encode_ahead(self._tokenizer, requests))
-        for command in commands:
-            if isinstance(command, m.Prefill | m.Decode):
-                ids = next(encoded) if isinstance(command, m.Prefill) else None
-                if self._is_slow(command):
-                    self._to_compile.put(command)
-                else:
-                    self._inbox.put(self._assignment(command, ids))
-                continue
-            if isinstance(command, m.Abort) and self._to_compile.unfinished_tasks:
-                self._to_compile.put(command)  # its task may be there, and it must follow that
-            elif isinstance(command, m.Reset):
-                self._drop_uncompiled()
-            self._inbox.put(command)
-
-    def _drop_uncompiled(self) -> None:
-        """Waits only for the row that is being compiled, which must not follow the Reset."""
-        with suppress(Empty):
-            while True:
-                self._to_compile.get_nowait()
-                self._to_compile.task_done()
-        self._to_compile.join()
-
-    def _is_slow(self, command: m.Prefill | m.Decode) -> bool:
-        try:
-            return self._grammars.is_slow(command.request)
-        except Exception:  # `_assignment` meets it again, for this row alone
-            return False
-
-    def _compile(self) -> NoReturn:
-        while True:
-            command = self._to_compile.get()
-            if isinstance(command, m.Abort):
-                self._inbox.put(command)
-            else:
-                with suppress(Exception):  # as in `_is_slow`
-                    self._grammars.compile_ahead(command.request)
-                self._inbox.put(self._assignment(command, None))
-            self._to_compile.task_done()
-
-    def _assignment(
-        self, command: m.Prefill | m.Decode, ids: list[int] | None
-    ) -> Assignment | m.Failed:
-        tokenizer, grammars = self._tokenizer, self._grammars
-        try:
-            if isinstance(command, m.Decode):
-                return Assignment(command, prepare_decode(command, tokenizer, grammars))
-            seq_group = prepare_prefill(
-                command, tokenizer, grammars, self._spec.vocab_size, self._engine.max_len, ids
-            )
-            return Assignment(command, seq_group)
-        except Exception as error:
-            return _failed(command.attempt, error)
-
     def _write(self) -> NoReturn:
         while True:
             events: list[m.Event] = []
@@ -287,12 +188,4 @@ def _conclude(choice: ChoiceState) -> m.Event:
     try:
         return choice.conclude()
     except Exception as error:
-        return _failed(choice.seq_group.attempt, error)
-
-
-def _failed(attempt: int, error: Exception) -> m.Failed:
-    """Whatever goes wrong with one row's text fails that row alone."""
-    if isinstance(error, RowError):
-        return m.Failed(attempt, error.failure)
-    log.exception("a row's text could not be handled")
-    return m.Failed(attempt, Failure("server_error", f"{type(error).__name__}: {error}"))
+        return failed(choice.seq_group.attempt, error)

@@ -1,9 +1,11 @@
-from queue import Queue, SimpleQueue
+from queue import SimpleQueue
 from threading import Thread
 
+from model_specs.load import load_spec
+from protocol.config import Config
 from protocol.messages import Prefill, Reset
 from protocol.requests import Constraint
-from splitbatch._worker.main import Worker
+from splitbatch._worker.reader import Reader
 from tests.cluster import texts
 from tests.tokenization.rows import row as request
 from tokenization.grammars import Grammars
@@ -28,11 +30,11 @@ def test_rows_with_long_grammars_are_answered_and_a_cancel_leaks_nothing(cluster
 
 
 def test_a_reset_does_not_wait_for_the_grammars_of_the_rows_that_it_drops(tiny_model):
-    worker = Worker.__new__(Worker)  # only its reader, and no thread that compiles
-    worker._tokenizer = Tokenizer(tiny_model)
-    worker._grammars = Grammars(worker._tokenizer, vocab_size=500)
-    worker._to_compile, worker._inbox = Queue(), SimpleQueue()
+    spec, tokenizer = load_spec(Config(model=str(tiny_model))), Tokenizer(tiny_model)
+    inbox = SimpleQueue()
+    reader = Reader(spec, tokenizer, Grammars(tokenizer, vocab_size=500), 100, inbox.put)
     long = request(constraint=Constraint("regex", "a" * 5000, "guided_regex"))
     commands = [Prefill(1, long, [0], 100), Reset("a new coordinator")]
-    Thread(target=worker._take_in, args=(commands,), daemon=True).start()
-    assert worker._inbox.get(timeout=10) is commands[1]
+    reader.commands.put(commands)
+    Thread(target=reader.read, daemon=True).start()  # and none that compiles
+    assert inbox.get(timeout=10) is commands[1]
