@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from model_runtime.kernels import REFERENCE
-from model_runtime.step import runner
+from model_runtime.step import kernel_choice
 from tests import oracle
 from tests.model_runtime.four_bit.test_formats import in_4_bits, worst_error
 from tests.model_runtime.four_bit.writers import FORMATS, quantize_model
@@ -126,8 +126,7 @@ def test_narrow_formats_at_prefill_tp_3_and_decode_tp_2(sandbox, tmp_path, famil
 def test_the_triton_kernels_fit_the_layers(tmp_path, monkeypatch):
     names = "delta_decode", "delta_prefill", "gate_heads", "rope_and_store"
     mixed = REFERENCE._replace(**{name: getattr(KERNELS, name) for name in names})
-    monkeypatch.setattr(runner, "REFERENCE", mixed)
-    monkeypatch.setattr("model_runtime.layers.build.REFERENCE", mixed)
+    monkeypatch.setattr(kernel_choice, "REFERENCE", mixed)
     model = save(tmp_path, "qwen3_next", linear_num_value_heads=2, linear_num_key_heads=1)
     prompts = [random_ids(40) + random_ids(n) for n in (2, 35)]
     rows = [request(ids, logprobs=0, temperature=1, max_tokens=11) for ids in prompts]
