@@ -1,4 +1,4 @@
-"""Compiles one list of `variants`, and prints a line of JSON for each kernel or failure."""
+"""Compiles one list of `variants` for one GPU, and prints JSON for each kernel or failure."""
 
 import json
 import sys
@@ -10,11 +10,14 @@ compiler = Compiler()
 
 from tests.model_runtime.compilation import variants  # noqa: E402
 
+compiler.gpu = int(sys.argv[2])
 for to_binary, gpus, call in getattr(variants, sys.argv[1]):
-    for gpu in gpus:
-        name = f"{call.func.__name__}{call.args}{call.keywords or ''}"
-        about = {"gpu": gpu, "call": name, "binary": to_binary}
-        compiler.gpu, compiler.to_binary, compiler.launches = gpu, to_binary, []
+    if compiler.gpu in gpus:
+        about = {
+            "call": f"{call.func.__name__}{call.args}{call.keywords or ''}",
+            "binary": to_binary,
+        }
+        compiler.to_binary, compiler.launches = to_binary, []
         try:
             call()
         except Exception:

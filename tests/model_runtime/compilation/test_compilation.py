@@ -5,39 +5,31 @@ import json
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
 
+from tests.matrix import matrix
 from tests.model_runtime.compilation import gpus
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.timeout(900)
-SLOW = [pytest.mark.slow, pytest.mark.timeout(3600)]
+pytestmark = pytest.mark.timeout(1800)
 ROOT = Path(__file__).parents[3]
 
 
-def compile_variants(name, cache):
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
     """In a process of its own, as this one may have Triton's interpreter on."""
-    settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
-    command = [sys.executable, "-m", __package__, name]
-    output = subprocess.check_output(command, cwd=ROOT, env=os.environ | settings, text=True)
-    return [json.loads(line) for line in output.splitlines() if line.startswith('{"gpu"')]
+    settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
 
+    @cache
+    def results(variants, gpu):
+        command = [sys.executable, "-m", __package__, variants, str(gpu)]
+        output = subprocess.check_output(command, cwd=ROOT, env=os.environ | settings, text=True)
+        return [json.loads(line) for line in output.splitlines() if line.startswith('{"call"')]
 
-@pytest.fixture(scope="module")
-def tightest(tmp_path_factory):
-    return compile_variants("TIGHTEST", tmp_path_factory.mktemp("triton"))
-
-
-@pytest.fixture(scope="module")
-def others(tmp_path_factory):
-    return compile_variants("OTHERS", tmp_path_factory.mktemp("triton"))
-
-
-@pytest.fixture(scope="module")
-def fixed_order(tmp_path_factory):
-    return compile_variants("FIXED_ORDER", tmp_path_factory.mktemp("triton"))
+    return results
 
 
 @pytest.fixture(scope="module")
@@ -60,12 +52,15 @@ def launched_kernels():
     return {f"{module}.{name}" for module, name in functions if name not in called - given_a_grid}
 
 
-@pytest.mark.parametrize("gpu", gpus.EVERY)
-@pytest.mark.parametrize(
-    "variants", ["tightest", *(pytest.param(x, marks=SLOW) for x in ("others", "fixed_order"))]
+# The GPU that the kernels are tuned for, and the one with the least shared memory.
+@matrix(
+    ("TIGHTEST", 89),
+    ("TIGHTEST", 90),
+    variants=["TIGHTEST", "OTHERS", "FIXED_ORDER"],
+    gpu=gpus.EVERY,
 )
-def test_kernels_compile_and_fit(request, variants, gpu):
-    results = [each for each in request.getfixturevalue(variants) if each["gpu"] == gpu]
+def test_kernels_compile_and_fit(compiled, variants, gpu):
+    results = compiled(variants, gpu)
     assert results
     errors = [f"{each['call']}: {each['error']}" for each in results if "error" in each]
     assert not errors, "\n".join(errors)
@@ -73,18 +68,17 @@ def test_kernels_compile_and_fit(request, variants, gpu):
     assert [each for each in results if each["columns"] > gpus.TENSOR_MEMORY_COLUMNS] == []
 
 
-@pytest.mark.parametrize("gpu", gpus.EVERY)
-def test_every_kernel_is_compiled_for_each_gpu_that_would_run_it(tightest, launched_kernels, gpu):
+@matrix((89,), (90,), gpu=gpus.EVERY)
+def test_every_kernel_is_compiled_for_each_gpu_that_would_run_it(compiled, launched_kernels, gpu):
     chosen = {kernel for kernel in launched_kernels if gpu in gpus.ONLY_ON.get(kernel, gpus.EVERY)}
-    binaries = [each for each in tightest if each["gpu"] == gpu and each["binary"]]
+    binaries = [each for each in compiled("TIGHTEST", gpu) if each["binary"]]
     assert {each["kernel"] for each in binaries if "kernel" in each} == chosen
 
 
 @pytest.mark.slow
-def test_in_fixed_order_a_tensor_core_takes_the_same_terms_in_every_kernel(fixed_order):
-    attention = [each for each in fixed_order if ".attention." in each["kernel"]]
+def test_in_fixed_order_a_tensor_core_takes_the_same_terms_in_every_kernel(compiled):
+    results = [each for gpu in gpus.EVERY for each in compiled("FIXED_ORDER", gpu)]
+    attention = [each for each in results if ".attention." in each["kernel"]]
     assert {width for each in attention for width in each["widths"]} == {"2"}
-    fp8 = [
-        x for x in fixed_order if "fp8_products" in x["call"] and x["kernel"].endswith("product")
-    ]
+    fp8 = [x for x in results if "fp8_products" in x["call"] and x["kernel"].endswith("product")]
     assert len(fp8) > 10 and all(each["wgmma"] for each in fp8)
