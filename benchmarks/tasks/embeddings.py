@@ -118,7 +118,7 @@ def main() -> None:
         whole, report = ours(model, dtype, source, mine, options)
         job, tokens = report["job_seconds"], report["prompt_tokens"]
         print(f"{given.rows:,} texts of {tokens / given.rows:.0f} tokens on average, in {dtype}")
-        print(f"splitbatch: {whole:.1f} s, of which {job:.1f} s for the job", flush=True)
+        print(f"splitbatch: {whole:.1f} s, of which {job:.1f} s after start-up", flush=True)
         if given.no_peer:
             return
         peer = "benchmarks.tasks.embedding_peer", model, dtype, source
@@ -127,8 +127,8 @@ def main() -> None:
         best = max(rates, key=rates.get)
         its_whole, its_job = timed(*peer, "--batch-size", best, "--out", theirs)
         print(f"sentence-transformers' texts/s by batch size: {rates}")
-        print(f"at {best}: {its_whole:.1f} s, of which {float(its_job):.1f} s for the job")
-        print(f"{its_whole / whole:.2f} times as fast; {float(its_job) / job:.2f} for the job")
+        print(f"at {best}: {its_whole:.1f} s, of which {float(its_job):.1f} s after start-up")
+        print(f"{its_whole / whole:.2f} times as fast; {float(its_job) / job:.2f} after start-up")
         print(agreement(mine, theirs))
 
 

@@ -90,11 +90,10 @@ class Run:
             raise SystemExit("the output was written too quickly to time: raise --rows")
         self.seconds = time.monotonic() - began
         self.report = json.loads(report.read_bytes())
-        written = out.stat().st_mtime + time.monotonic() - time.time()
-        # The job's time is that of intake, and all from its first line until the output is on disk.
-        intake = self.report["job_seconds"] - (written - self._when("job "))
-        self.read_seconds = self._when("loading") - began + intake
-        self.write_seconds = written - writing
+        # The report's two times end when the cluster is ready, and when the output is on disk.
+        ready = began + self.report["startup_seconds"]
+        self.read_seconds = self._when("loading") - began + self._when("job ") - ready
+        self.write_seconds = out.stat().st_mtime + time.monotonic() - time.time() - writing
 
     def _listen(self, process: "subprocess.Popen[str]") -> None:
         for line in process.stderr or []:

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from itertools import islice
@@ -33,7 +33,7 @@ _GROUP_BYTES = 4 << 20
 _ROWS = "rows (row, line, custom_id, form, payload, checksum, payload_checksum)"
 
 
-def take_in(folder: Path, config: Config, pace: Callable[[bool], None] | None = None) -> Job:
+def take_in(folder: Path, config: Config) -> Job:
     with database.opened(folder) as db, exclusive(folder):
         job = database.read_job(db)
         if job.planned or job.finished:
@@ -43,7 +43,7 @@ def take_in(folder: Path, config: Config, pace: Callable[[bool], None] | None = 
                 if job.spec.input_file_id or job.retries:  # else it was written just now
                     check_input(folder / "input", job)
                 check_usable(folder / "input", config.max_job_bytes)
-                return Intake(db, job, config, folder).run(pace=pace)
+                return Intake(db, job, config, folder).run()
         except (UsageError, StoreError) as error:
             if not folder.exists():
                 raise NotFound(f"job {job.id} was deleted") from None
@@ -99,9 +99,7 @@ class Intake:
         self._planner = plan.Planner(db) if config.prefix_sharing else None
         self._totals = Totals()
 
-    def run(
-        self, answered: Iterable[Answer] = (), pace: Callable[[bool], None] | None = None
-    ) -> Job:
+    def run(self, answered: Iterable[Answer] = ()) -> Job:
         """Rows that a repair has `answered` already are left out of the plan."""
         db = self._db
         db.execute("PRAGMA synchronous = NORMAL")  # the last commit makes all of them durable
@@ -109,8 +107,9 @@ class Intake:
             _clear(db)
             record(db, self._totals, answered)
         with closing(self._images), closing(self._seeds) if self._seeds else nullcontext():
-            rows = self._images.ahead(read_rows(self._input, self._config.max_job_bytes))
-            self._insert_rows(rows, pace)
+            self._insert_rows(
+                self._images.ahead(read_rows(self._input, self._config.max_job_bytes))
+            )
             images = self._images.commit()
         db.execute("PRAGMA synchronous = FULL")
         with database.editing(db) as job:
@@ -124,7 +123,7 @@ class Intake:
             spare_record.write(db.folder, job)
         return job
 
-    def _insert_rows(self, rows: Iterator[RawRow], pace: Callable[[bool], None] | None) -> None:
+    def _insert_rows(self, rows: Iterator[RawRow]) -> None:
         """A commit needs no interpreter, so it runs on a thread while the next group is parsed."""
         db, committing = self._db, None
         with ThreadPoolExecutor(1, "commit") as thread:
@@ -132,8 +131,6 @@ class Intake:
                 valid, failed = self._parse_group(rows)
                 if committing:
                     committing.result()
-                if pace:
-                    pace(not (valid or failed))
                 if not db.folder.exists():
                     raise NotFound(f"job {db.folder.name} was deleted")
                 if not (valid or failed):

@@ -66,21 +66,16 @@ class JobStore:
             spare_record.write(folder, job)
         return job
 
-    def intake(
-        self, job_id: str, config: Config, pace: Callable[[bool], None] | None = None
-    ) -> Job:
+    def intake(self, job_id: str, config: Config) -> Job:
         """Reads, validates and plans the input; an unusable file fails the job.
 
         It blocks for as long as that takes. Call it for any unfinished job that is not `planned`:
         it starts over after a crash, and waits for another caller who is already at it.
-
-        `pace` is called between groups of rows, and told whether all have been read. It may raise,
-        or wait: until its last call returns, no coordinator can take the job.
         """
         from jobs.store.intake import take_in  # not needed to read a status
 
         with self._failing_on_damage(job_id):
-            return take_in(self._migrated(job_id), config, pace)
+            return take_in(self._migrated(job_id), config)
 
     def keep_table(self, job_id: str, content: Iterable[bytes]) -> None:
         """Keeps the table that the job's rows were made from. The store never reads it."""

@@ -30,7 +30,6 @@ from splitbatch._launch.reaper import Reaper, socket_parent
 from splitbatch._launch.settings import child_environment
 from splitbatch._launch.supervisor import LaunchError, Supervisor
 
-_START_SECONDS = 0.02
 _TEND_SECONDS = 0.1
 _STOP_SECONDS = 10.0
 
@@ -38,16 +37,6 @@ _STOP_SECONDS = 10.0
 @contextmanager
 def launch(config: Config, placements: list[Placement], owner: str) -> Iterator["LaunchedCluster"]:
     """Yields the cluster once it is ready, and stops all of it afterwards."""
-    with begin_launch(config, placements, owner) as cluster:
-        cluster.wait_until_ready()
-        yield cluster
-
-
-@contextmanager
-def begin_launch(
-    config: Config, placements: list[Placement], owner: str
-) -> Iterator["LaunchedCluster"]:
-    """Like `launch`, but yields while the groups still load the model."""
     preflight.require_key_off_loopback(config)
     config = pin_commits(config)
     if config.ray_address:
@@ -93,7 +82,6 @@ class LaunchedCluster:
         self._coordinator: LocalProcess | None = None
         self._roles: dict[str, str] = {}
         self._stages = {"prefill", "decode"} if load_spec(config).generates else {"prefill"}
-        self.ready_at: float | None = None  # by the monotonic clock
         self._stopping = threading.Event()
         self._pool = ThreadPoolExecutor()
         self._threads: dict[str, Future[None]] = {}
@@ -106,7 +94,7 @@ class LaunchedCluster:
             command = redis_server.redis_command(self._redis, self._redis_socket)
             probe = partial(health.of_listener, f"ipc://{self._redis_socket}")
             self._spawn("redis", self._local(command), probe)
-            self._await_children()
+            self._wait_until_ready()
         elif not self.progress.reachable():
             raise UsageError("the Redis of --redis-url does not answer, or refuses writes")
         if self._config.launcher == "ray" and not self._config.ray_address:
@@ -118,14 +106,8 @@ class LaunchedCluster:
             self._spawn_services()
         else:
             self._host_services()
-        self._threads["supervisor"] = self._pool.submit(self._supervise)
-
-    def wait_until_ready(self) -> float:
-        """Returns `ready_at`."""
-        while self.ready_at is None:
-            self.check()
-            time.sleep(_START_SECONDS)
-        return self.ready_at
+        self._wait_until_ready()
+        self._threads["supervisor"] = self._pool.submit(self._tend)
 
     def check(self) -> None:
         """Raises if the cluster cannot go on."""
@@ -166,16 +148,12 @@ class LaunchedCluster:
         elif children:
             self.progress.clear()
 
-    def _await_children(self) -> bool:
-        """False if the cluster is stopped first."""
+    def _wait_until_ready(self) -> None:
         while self._supervisor.starting():
-            if self._stopping.wait(_START_SECONDS):
-                return False
-        return True
+            self.check()
+            time.sleep(0.02)
 
-    def _supervise(self) -> None:
-        if self._await_children():
-            self.ready_at = time.monotonic()
+    def _tend(self) -> None:
         while not self._stopping.wait(_TEND_SECONDS):
             self._supervisor.tend()
 
@@ -196,7 +174,7 @@ class LaunchedCluster:
         self._spawn("ray", self._local(command), partial(health.of_file, folder / "address"))
         from splitbatch._launch.on_ray import driver  # slow to import, so Ray starts meanwhile
 
-        self._await_children()
+        self._wait_until_ready()
         driver.connect((folder / "address").read_text())
 
     def _spawn_worker(self, placement: Placement) -> None:

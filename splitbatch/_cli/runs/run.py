@@ -1,6 +1,5 @@
 """One job from its file to its output, on a cluster of its own."""
 
-import math
 import time
 from collections import Counter
 from contextlib import ExitStack, closing
@@ -27,7 +26,7 @@ from splitbatch._cli.selection import Selection
 from splitbatch._cli.source import open_source
 from splitbatch._cli.terminal import count, duration, rate, say
 from splitbatch._launch import preflight
-from splitbatch._launch.cluster import LaunchedCluster, begin_launch
+from splitbatch._launch.cluster import LaunchedCluster, launch
 from splitbatch._launch.supervisor import LaunchError
 from splitbatch._tables.files import would_find
 from splitbatch._tables.input.job_fields import check_task
@@ -136,49 +135,21 @@ def _run(
         delivery.keep_table(saved.store, job)
     with ExitStack() as stack:
         if job and job.finished:
-            ready, head_start = time.monotonic(), 0.0
+            submitted = time.monotonic()
         else:
             say(views.describe_cluster(config, placements))
-            launch = begin_launch(replace(config, port=0), placements, saved.owner)
-            cluster, is_new = stack.enter_context(launch), job is None
+            cluster = stack.enter_context(launch(replace(config, port=0), placements, saved.owner))
+            submitted = time.monotonic()
             try:
-                job, ready, head_start = _submit_while_loading(cluster, saved, job)
+                is_new, job = job is None, saved.submit(job)
                 if is_new:
                     delivery.keep_table(saved.store, job)
                 job = _follow(cluster, saved, job)
             except LaunchError as error:
-                if cluster.ready_at is None:
-                    raise
                 raise LaunchError(f"{error}; {resume_hint(fresh)}") from error
         written = delivery.deliver(saved.store, job)
-        seconds = ready - began, head_start + time.monotonic() - ready
+        seconds = submitted - began, time.monotonic() - submitted
     return job, figures_of(job.totals, resumed_rows, resumed_tokens, *seconds), written
-
-
-def _submit_while_loading(
-    cluster: LaunchedCluster, saved: SavedRun, job: Job | None
-) -> tuple[Job, float, float]:
-    """Returns the job, when the cluster was ready, and the seconds of intake before that.
-
-    A new job opens only once every group is there, so that its time is that of the whole cluster.
-    """
-    began, read_at = time.monotonic(), math.inf
-
-    def pace(all_read: bool) -> None:
-        nonlocal read_at
-        cluster.check()
-        if all_read:
-            read_at = time.monotonic()
-            cluster.wait_until_ready()
-
-    try:
-        job = saved.submit(job, pace)
-        read_at = min(read_at, time.monotonic())
-        ready = cluster.wait_until_ready()
-    finally:
-        if cluster.ready_at is None:
-            saved.discard_unplanned()
-    return job, ready, max(min(read_at, ready) - began, 0.0)
 
 
 def _take_up(saved: SavedRun, fresh: bool) -> tuple[Job | None, int]:

@@ -3,8 +3,8 @@
 import hashlib
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Self
@@ -12,7 +12,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from jobs.input.decoding import too_large
-from jobs.records import DiskError, Job, JobSpec, NotFound, StoreError
+from jobs.records import DiskError, Job, JobSpec, StoreError
 from jobs.store import JobStore
 from jobs.store.database import VECTOR_PAGE_BYTES
 from jobs.store.files import read_chunks, sha256_of
@@ -160,8 +160,8 @@ class SavedRun:
             return self.store.retry(job.id, self.config)
         return job
 
-    def submit(self, job: Job | None, pace: Callable[[bool], None] | None = None) -> Job:
-        """Makes the job if there is none, and has its input read. `pace` is intake's."""
+    def submit(self, job: Job | None) -> Job:
+        """Makes the job if there is none, and has its input read."""
         if job is None:
             spec = JobSpec.of(
                 self.config,
@@ -177,18 +177,11 @@ class SavedRun:
             shunned = self._series.with_answers() if self._starts_over else []
             job = self.store.create(spec, self._unchanged_chunks(), shun=shunned)
         if not job.planned:
-            job = self.store.intake(job.id, self.config, pace)
+            job = self.store.intake(job.id, self.config)
         if job.status == "failed" and not job.planned:
             self.store.delete(job.id)
             raise UsageError(job.error)
         return job
-
-    def discard_unplanned(self) -> None:
-        """Such a job has no answers, and the next run would delete it."""
-        with suppress(NotFound, StoreError):
-            for job in list(self.store.jobs(self.owner)):
-                if not job.planned:
-                    self.store.delete(job.id)
 
     def _unchanged_chunks(self) -> Iterator[bytes]:
         yield from read_chunks(self._rows)

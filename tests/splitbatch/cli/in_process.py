@@ -4,7 +4,6 @@ import io
 import json
 import logging
 import sys
-import time
 from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout
 from hashlib import sha256
 from pathlib import Path
@@ -47,7 +46,7 @@ class Commands:
         said = io.StringIO()
         with (
             patch.object(sys, "argv", ["splitbatch", *map(str, arguments), *self._home]),
-            patch.object(run, "begin_launch", self._launch),
+            patch.object(run, "launch", self._launch),
             patch.object(run, "_POLL_SECONDS", 0),
             patch.object(clusters, "on_stop"),
             patch.object(logging.root, "handlers", []),
@@ -111,15 +110,9 @@ class Runs:
 
 
 class _Cluster:
-    ready_at = None
-
     def __init__(self, commands, owner):
         self._commands, self._owner = commands, owner
         self.progress = MemoryProgress()
-
-    def wait_until_ready(self):
-        self.ready_at = self.ready_at or time.monotonic()
-        return self.ready_at
 
     def check(self):
         for job in self._commands.store.jobs(self._owner):
