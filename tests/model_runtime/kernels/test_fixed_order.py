@@ -114,7 +114,8 @@ def test_the_attention_kernels_agree(make, monkeypatch, heads, size, page, fp8, 
 @SLOW
 def test_the_usual_attention_kernels_do_not(make, monkeypatch):
     monkeypatch.setattr(inputs, "WORTH_FLAT", 0)
-    assert {"flat", "shared"} <= set(Sequence(make, KERNELS, 2, 64, 32, True, None).disagreements())
+    sequence = Sequence(make, KERNELS, 2, 64, 32, True, None)
+    assert {sequence.length - 1, "shared"} <= set(sequence.disagreements())
 
 
 @pytest.mark.parametrize(("outputs", "size", "biased"), [(300, 100, True), (1, 64, False)])
