@@ -24,7 +24,7 @@ def copy_source(folder):
     for package in project["tool"]["mypy"]["packages"]:
         shutil.copytree(CHECKOUT / package, folder / package)
     for path in CHECKOUT.iterdir():
-        if path.is_file():
+        if path.is_file() and path.name != ".git":  # a worktree's points at the checkout
             shutil.copy(path, folder)
     return folder
 
