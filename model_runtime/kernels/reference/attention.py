@@ -6,7 +6,7 @@ number of [token, D] tiles. With a `window`, a query sees so many tokens, itself
 the blocks before them must not be read. `sinks` [H] are scores that take a share of the softmax.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -137,6 +137,21 @@ def prefill_attention(
     a kernel that copying the KV out first will pay. It does not change the result.
     With `reach` [T], a query sees up to that position, its own or a later one in its chunk.
     """
+    for rows, keys, kv in each_chunk(cache, pages, query_starts, window):
+        positions = torch.arange(keys.start, keys.stop, device=q.device)
+        k, v = kv.to(q.dtype)
+        queries = positions[rows.start - rows.stop :, None]
+        visible = positions <= (queries if reach is None else reach[rows, None])
+        if window:
+            visible &= positions > queries - window
+        chunk = q[None, rows].transpose(1, 2)
+        out[rows] = _attention(chunk, k, v, visible, sinks)[0].transpose(0, 1)
+
+
+def each_chunk(
+    cache: Tensor, pages: Pages, query_starts: Tensor, window: int | None
+) -> Iterator[tuple[slice, range, Tensor]]:
+    """Its rows of the queries, the positions whose KV it may read, and that KV [2, 1, G, N, D]."""
     bounds, block_size = query_starts.tolist(), cache.shape[3]
     for first, end, length, start in zip(
         bounds, bounds[1:], pages.lengths.tolist(), pages.starts.tolist(), strict=False
@@ -144,14 +159,8 @@ def prefill_attention(
         before = length - (end - first)
         passed = max(before - window + 1, 0) // block_size if window else 0
         blocks = pages.blocks[None, start + passed : start - (-length // block_size)]
-        keys = torch.arange(passed * block_size, length, device=q.device)
-        k, v = gather_blocks(cache, blocks)[..., : len(keys), :].to(q.dtype)
-        queries = keys[first - end :, None]
-        visible = keys <= (queries if reach is None else reach[first:end, None])
-        if window:
-            visible &= keys > queries - window
-        chunk = q[None, first:end].transpose(1, 2)
-        out[first:end] = _attention(chunk, k, v, visible, sinks)[0].transpose(0, 1)
+        keys = range(passed * block_size, length)
+        yield slice(first, end), keys, gather_blocks(cache, blocks)[..., : len(keys), :]
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, sinks: Tensor | None) -> Tensor:

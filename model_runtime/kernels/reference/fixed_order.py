@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from model_runtime.kernels.operands import DeltaWeights, Flat, Pages, Segments, Tiles
 from model_runtime.kernels.reference import delta_rule
-from model_runtime.kernels.reference.attention import gather_blocks, softmax
+from model_runtime.kernels.reference.attention import each_chunk, softmax
 
 _TOKENS = 16  # of one product, in which each has a lane of the processor's vectors
 _VECTORS = 64  # values in torch's widest pair of vectors; it has other code for those left over
@@ -57,16 +57,11 @@ def prefill_attention(
     reach: Tensor | None = None,
 ) -> None:
     """Each query by itself, with just the keys that it sees."""
-    groups, block_size, size = cache.shape[2:]
-    bounds, scaled = query_starts.tolist(), q.float() * size**-0.5
-    for first, end, length, start in zip(
-        bounds, bounds[1:], pages.lengths.tolist(), pages.starts.tolist(), strict=False
-    ):
-        before = length - (end - first)
-        passed = max(before - window + 1, 0) // block_size if window else 0
-        blocks = pages.blocks[None, start + passed : start - (-length // block_size)]
-        kv, gone = gather_blocks(cache, blocks)[:, 0].float(), passed * block_size
-        for row, position in zip(range(first, end), range(before, length), strict=True):
+    groups, size = cache.shape[2], cache.shape[4]
+    scaled = q.float() * size**-0.5
+    for rows, keys, stored in each_chunk(cache, pages, query_starts, window):
+        kv, gone = stored[:, 0].float(), keys.start
+        for row, position in enumerate(keys[rows.start - rows.stop :], rows.start):
             oldest = max(position - window + 1, 0) if window else 0
             last = position if reach is None else int(reach[row])
             k, v = kv[:, :, oldest - gone : last + 1 - gone]  # each [G, keys, D]
