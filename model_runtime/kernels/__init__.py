@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -47,6 +48,10 @@ class Kernels(NamedTuple):
     elementwise: Elementwise = operator.call
     in_triton: bool = False
     fixed_order: bool = False  # a token's results do not depend on the rest of its step
+
+    @property
+    def on_hopper(self) -> bool:
+        return self.in_triton and torch.cuda.get_device_capability() == (9, 0)
 
 
 REFERENCE = Kernels(

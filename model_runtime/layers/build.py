@@ -29,10 +29,6 @@ class Build(NamedTuple):
         return FORMATS[self.spec.weight_format]
 
     @property
-    def on_hopper(self) -> bool:
-        return self.kernels.in_triton and torch.cuda.get_device_capability() == (9, 0)
-
-    @property
     def alignment(self) -> int:
         return self.format.alignment(self.tp.device)
 

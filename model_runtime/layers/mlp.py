@@ -24,7 +24,7 @@ class Mlp(Weighted):
         self._output_rounding = self.down_proj.rounding
         self._may_fuse_gate = (
             build.fused
-            and build.on_hopper
+            and build.kernels.on_hopper
             and build.dtype == torch.bfloat16
             and build.spec.weight_format in ("plain", "fp8")
             and not (spec.bias or self.gate_up_proj.is_padded)

@@ -130,14 +130,13 @@ class Runner:
         self._shifts: Tensor | None = None  # their positions from their places, once they have
         self._graphs: DecodeGraphs | None = None
         self._pieces: PiecewiseGraphs | None = None
-        self._on_hopper = self.kernels.in_triton and torch.cuda.get_device_capability() == (9, 0)
         self._flat_room = 0
 
     def prepare(self) -> None:
         """Allocates the pool and captures graphs. Every rank must call it."""
         config, spec, tp = self.config, self.spec, self.tp
         self._expert_use = ExpertUse(self.model)
-        if self._on_hopper and min(spec.head_sizes) >= 64 and self.dtype.itemsize == 2:
+        if self.kernels.on_hopper and min(spec.head_sizes) >= 64 and self.dtype.itemsize == 2:
             # During attention, the memory for the MLP's activations is free.
             widest = max(mlp_width(spec, layer, tp.size) for layer in spec.layer_specs)
             values = max(x.token_values(tp.size, tp.rank) // len(x.layers) for x in self._groups)

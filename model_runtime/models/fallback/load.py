@@ -40,7 +40,7 @@ def load_fallback(
     model.use_kernels(kernels)
     if tp.device.type == "cuda" and _can_group_experts(pretrained):
         choose(pretrained, attention=attention.NAME, experts="grouped_mm")
-    if kernels.in_triton and torch.cuda.get_device_capability() == (9, 0):
+    if kernels.on_hopper:
         for module in pretrained.modules():
             if isinstance(module, FusedMlp):
                 module.fuse_gate()
