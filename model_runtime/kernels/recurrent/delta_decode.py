@@ -4,8 +4,6 @@ Its time is that of reading the state. Only one step in `PENDING` also writes it
 `model_specs.delta_record` describes. A program has one head of one sequence, and so owns a record.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,16 +18,9 @@ from model_runtime.kernels.recurrent.delta_rule import (
 )
 from model_specs.delta_record import PENDING
 
-
-class Tiling(NamedTuple):
-    rows: int  # of the state, read at one time
-    warps: int
-    registers: int | None = None  # a thread's limit
-
-
-# One warp spans a row of 128 values, so the sums over rows stay within threads. A multiprocessor
-# holds twelve such programs, whose reads cover each other's arithmetic.
-TILING = Tiling(16, 1, 168)
+# Of the state, read at one time. A program is one warp, which spans a row of 128 values, so the
+# sums over rows stay within threads. A multiprocessor's programs cover each other's waits.
+_ROWS = 32
 
 
 @triton.jit
@@ -187,7 +178,6 @@ def delta_decode(
         TAPS=spec.conv_size,
         TAPS_PADDED=1 << (spec.conv_size - 1).bit_length(),
         PENDING=PENDING,
-        ROWS=min(TILING.rows, spec.key_size),
-        num_warps=TILING.warps,
-        maxnreg=TILING.registers,
+        ROWS=min(_ROWS, spec.key_size),
+        num_warps=1,
     )
