@@ -1,6 +1,6 @@
 """Loads the `tokenizers` pipeline that `AutoTokenizer` would use for a model.
 
-That is not always the one in tokenizer.json. For four classes, transformers keeps only the file's
+That is not always the one in tokenizer.json. For five classes, transformers keeps only the file's
 vocabulary, merges and post-processor, and builds the other steps itself. Those are
 rebuilt here, as transformers takes seconds to import. Any other form is left to it.
 """
@@ -18,17 +18,20 @@ from tokenization import auto_tokenizer
 
 Json = dict[str, Any]
 
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_QWEN_WORDS = {
+    name: (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
+        rf"[{letters}]+|\p{{N}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    for name, letters in [("Qwen2Tokenizer", r"\p{L}"), ("Qwen3_5Tokenizer", r"\p{L}\p{M}")]
+}
 _END = "<|endoftext|>"
 # The classes that transformers rebuilds, and the tokens that each assumes unless told otherwise.
 _REBUILT_CLASSES = {
     "BertTokenizer": {f"{x}_token": f"[{x.upper()}]" for x in ("unk", "sep", "pad", "cls", "mask")},
     "GPT2Tokenizer": {"unk_token": _END, "bos_token": _END, "eos_token": _END},
     "LlamaTokenizer": {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
-    "Qwen2Tokenizer": {"unk_token": _END, "eos_token": _END, "pad_token": _END},
+    **{name: {"unk_token": _END, "eos_token": _END, "pad_token": _END} for name in _QWEN_WORDS},
 }
 _GENERIC_CLASSES = ("", "PreTrainedTokenizer", "TokenizersBackend")
 # Whatever class they declare.
@@ -41,6 +44,7 @@ _ASSUMED_CLASSES = {
     "qwen3": "Qwen2Tokenizer",
 }
 # They declare Qwen2's class, which splits words at their combining marks. Their own does not.
+# transformers 5.17 still takes the declared one.
 _QWEN_3_5_FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
 _UNUSUAL_SETTINGS = ("auto_map", "fix_mistral_regex", "split_special_tokens")
 _MOST_IDS = 1 << 22
@@ -144,7 +148,7 @@ def _rebuilt_steps(name: str, source: Json, settings: Json) -> Json:
         return steps
     words = {
         "type": "Split",
-        "pattern": {"Regex": _QWEN_WORDS},
+        "pattern": {"Regex": _QWEN_WORDS[name]},
         "behavior": "Isolated",
         "invert": False,
     }

@@ -14,12 +14,14 @@ from tokenizers import (
     processors,
     trainers,
 )
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 CORPUS = [
     "one two three, the river runs through the valley; it's 12345 metres long.\n\nThe end\n\n",
     '{"name": "weather", "arguments": {"city": "Paris", "days": 12}, "parameters": [true, null]}',
     "x  1   indented\n    code café 日本語 <b>The tag</b>\n\n",
 ]
+MARKED_WORDS = "हिन्दी विकिपीडिया สวัสดีครับ"
 LLAMA_3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -54,18 +56,18 @@ QWEN_TEMPLATE = """{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}
 {% endif %}"""
 
 
-def byte_level():
+def byte_level(words=LLAMA_3_WORDS, corpus=CORPUS, size=400):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(LLAMA_3_WORDS), "isolated"),
+            pre_tokenizers.Split(Regex(words), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=400, initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator(CORPUS, trainer)
+    trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(corpus, trainer)
     return tokenizer
 
 
@@ -144,8 +146,8 @@ def llama_2(folder, family="llama", **settings):
     return save(folder, tokenizer, family, defaults | settings)
 
 
-def qwen(folder, family="qwen3", **settings):
-    tokenizer = byte_level()
+def qwen(folder, family="qwen3", tokenizer=None, **settings):
+    tokenizer = tokenizer or byte_level()
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     markers = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
     tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in markers])
@@ -155,6 +157,12 @@ def qwen(folder, family="qwen3", **settings):
         "chat_template": QWEN_TEMPLATE,
     }
     return save(folder, tokenizer, family, defaults | settings)
+
+
+def qwen_3_5(folder, family="qwen3_5", **settings):
+    """Its merges join letters to their combining marks, where Qwen2's class splits a word."""
+    tokenizer = byte_level(PRETOKENIZE_REGEX, [*CORPUS, MARKED_WORDS], 500)
+    return qwen(folder, family, tokenizer, **settings)
 
 
 def vocab_and_merges(folder):

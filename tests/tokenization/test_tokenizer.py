@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 from safetensors.numpy import save_file
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Qwen3_5Tokenizer
 
 from model_specs.checkpoint.files import ModelFiles, Repository, model_folder
 from protocol.errors import RowError, UsageError
@@ -32,6 +32,7 @@ FRAGMENTS = [
     "cafe\u0301",
     "日本語",
     "कि.",
+    styles.MARKED_WORDS,
     "👩‍👩‍👧",
     "\u2028",
     "\xad",
@@ -73,7 +74,11 @@ LAYOUTS = {
     "gpt-oss": partial(models.harmony, chat_template=styles.LLAMA_2_TEMPLATE),
     "qwen 3": styles.qwen,
     "qwen 3.5 declared as qwen 2": partial(styles.qwen, family="qwen3_5"),
-    "qwen 3.5 without a class": partial(styles.qwen, family="qwen3_5_text", tokenizer_class=None),
+    "qwen 3.5": partial(styles.qwen_3_5, tokenizer_class="Qwen3_5Tokenizer"),
+    "qwen 3.5 without a class": partial(
+        styles.qwen_3_5, family="qwen3_5_text", tokenizer_class=None
+    ),
+    "qwen 3 with merges of marks": partial(styles.qwen_3_5, family="qwen3"),
     "qwen 3 vl without a class": partial(styles.qwen, family="qwen3_vl", tokenizer_class=None),
     "smolvlm": partial(styles.qwen, family="smolvlm", tokenizer_class="GPT2Tokenizer"),
     "qwen 3 without a class": partial(styles.qwen, tokenizer_class=None),
@@ -132,6 +137,16 @@ def test_ids_and_text_equal_auto_tokenizers(layout, tmp_path):
 @pytest.mark.weights
 def test_a_published_tokenizer_equals_auto_tokenizer():
     assert_same_as_transformers(model_folder("HuggingFaceTB/SmolLM2-135M-Instruct"))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"])
+def test_qwen_3_5_keeps_marks_in_their_words_without_transformers(tmp_path, monkeypatch, family):
+    """As published, it declares Qwen2's class, which transformers 5.17 would use."""
+    folder = styles.qwen_3_5(tmp_path, family)
+    monkeypatch.delattr("tokenization.auto_tokenizer.build")
+    expected = Qwen3_5Tokenizer.from_pretrained(folder).encode(styles.MARKED_WORDS)
+    assert len(expected) == 3
+    assert Tokenizer(folder).encode(styles.MARKED_WORDS) == expected
 
 
 def test_imports_neither_torch_nor_transformers():
