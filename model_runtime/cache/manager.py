@@ -6,7 +6,7 @@ a sliding window gives back those that the window has passed.
 
 from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import islice, takewhile
+from itertools import islice
 from typing import NamedTuple
 
 from model_runtime.cache.pages import PageAllocator
@@ -159,8 +159,12 @@ class CacheManager:
     def shared_tokens(self, kv: SequenceKv) -> int:
         """How many of the first tokens take no memory that its end would free."""
         table, users = kv.tables[0], self._pages.users
-        shared = takewhile(lambda block: users[block // table.group.per_page] > 1, table.held)
-        return (table.first + sum(1 for _ in shared)) * self.block_size
+        count, per_page = table.first, table.group.per_page
+        for block in table.held:
+            if users[block // per_page] <= 1:
+                break
+            count += 1
+        return count * self.block_size
 
     # A sequence's life
 

@@ -27,14 +27,17 @@ class PageAllocator:
         return page
 
     def share(self, pages: Iterable[int]) -> None:
+        users = self.users
         for page in pages:
-            self._idle.pop(page, None)
-            self.users[page] += 1
+            if not users[page]:
+                self._idle.pop(page, None)
+            users[page] += 1
 
     def release(self, pages: Sequence[int]) -> None:
+        users = self.users
         for page in reversed(pages):  # so that a prefix outlives what follows it
-            self.users[page] -= 1
-            if self.users[page] == 0:
+            users[page] -= 1
+            if not users[page]:
                 if page in self._prefixes.pages:
                     self._idle[page] = None
                 else:

@@ -19,21 +19,29 @@ def find_tiles(blocks: Ints, starts: Ints, whole_blocks: Ints) -> tuple[Ints, In
     tile has in common. A block that two rows share stands for the same tokens before it, too.
     """
     common = np.zeros(len(starts), np.int64)
-    # For each row and the next, a binary search for the last block that they share.
-    low, high = common[1:].copy(), np.minimum(whole_blocks[1:], whole_blocks[:-1])
-    probe = np.minimum(high, _LEAST_BLOCKS)
-    while (searching := low < high).any():
-        at = np.maximum(probe - 1, 0)
-        same = searching & (blocks[starts[1:] + at] == blocks[starts[:-1] + at])
-        low = np.where(same, probe, low)
-        high = np.where(same | ~searching, high, np.where(low == 0, 0, probe - 1))
-        probe = (low + high + 1) // 2
+    pairs, shared = _sharing_pairs(blocks, starts, whole_blocks)
+    if not len(pairs):
+        return np.zeros((0, 2), np.int64), common
+    # A pair's place in its run decides its tile. One that would join two tiles is left out.
+    opens_run = np.concatenate([[True], pairs[1:] > pairs[:-1] + 1])
+    places = (pairs - np.maximum.accumulate(pairs * opens_run)) % TILE_ROWS
+    inside = places < TILE_ROWS - 1
+    pairs, shared, firsts = pairs[inside], shared[inside], np.flatnonzero(places[inside] == 0)
+    counts = np.concatenate([firsts[1:], [len(pairs)]]) - firsts
+    common[pairs] = common[pairs + 1] = np.minimum.reduceat(shared, firsts).repeat(counts)
+    return np.stack([pairs[firsts], counts + 1], axis=1), common
 
-    tiles, shared = [], low.tolist()  # NumPy is slow to reduce a few numbers
-    edges = np.flatnonzero(np.diff(low >= _LEAST_BLOCKS, prepend=False, append=False))
-    for first, last in edges.reshape(-1, 2).tolist():
-        for row in range(first, last, TILE_ROWS):
-            end = min(row + TILE_ROWS, last + 1)
-            tiles.append((row, end - row))
-            common[row:end] = min(shared[row : end - 1])
-    return np.array(tiles, np.int64).reshape(-1, 2), common
+
+def _sharing_pairs(blocks: Ints, starts: Ints, whole_blocks: Ints) -> tuple[Ints, Ints]:
+    """The rows that share enough blocks with the next one, and how many they share."""
+    high = np.minimum(whole_blocks[1:], whole_blocks[:-1])
+    pairs = np.flatnonzero(high >= _LEAST_BLOCKS)
+    lasts = starts + (_LEAST_BLOCKS - 1)
+    pairs = pairs[blocks[lasts[pairs]] == blocks[lasts[pairs + 1]]]
+    # A binary search for the last block that they share.
+    own, next_row, high = starts[pairs] - 1, starts[pairs + 1] - 1, high[pairs]
+    low = np.full(len(pairs), _LEAST_BLOCKS)
+    for bit in reversed(range(int(high.max(initial=0)).bit_length())):
+        probe = np.minimum(low + (1 << bit), high)
+        low = np.where(blocks[own + probe] == blocks[next_row + probe], probe, low)
+    return pairs, low

@@ -18,6 +18,14 @@ def test_a_run_is_cut_into_tiles_that_share_what_all_their_rows_do():
     assert tiles_of(tables) == ([[1, 16], [17, 3]], [0] + [9] * 16 + [6] * 3)
 
 
+def test_a_tile_has_two_rows_and_four_blocks_at_least():
+    first, second = list(range(40)), list(range(40, 45))
+    tables = [[*first, 100 + i] for i in range(17)] + [[*first[:3], 200, 201]]
+    tables += [[*second[:count], 300 + count] for count in (4, 5)]
+    assert tiles_of(tables) == ([[0, 16], [18, 2]], [40] * 16 + [0, 0, 4, 4])
+    assert tiles_of(tables[16:18]) == ([], [0, 0])
+
+
 @settings(deadline=None)
 @given(st.lists(st.lists(st.sampled_from("aaaaab"), max_size=12), min_size=1, max_size=40))
 def test_a_tile_never_claims_a_block_that_one_of_its_rows_lacks(rows):
