@@ -4,7 +4,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda.libdevice import fast_logf
 
+from model_runtime.kernels.gpu import INTERPRETED
 from model_runtime.kernels.reference import sampling as reference
 from protocol.requests import NO_TOKEN
 
@@ -21,13 +23,19 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _log(x: tl.tensor) -> tl.tensor:
+    """The hardware's, which moves the noise by about 1e-5. Exact ones would double its cost."""
+    return tl.log(x) if INTERPRETED else fast_logf(x)
+
+
+@triton.jit
 def _gumbel_noise(ids: tl.tensor, key_ptr: tl.tensor) -> tl.tensor:
     low, high = tl.load(key_ptr).to(tl.uint32), tl.load(key_ptr + 1).to(tl.uint32)
     bits = _mix(_mix(ids.to(tl.uint32) + low) ^ high) & 0x7FFFFFFF
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
     # -log(1 - u), by its series where 1 - u would lose the digits of u.
-    exponential = tl.where(u < 1 / 64, u * (1 + u * (1 / 2 + u / 3)), -tl.log(1 - u))
-    return -tl.log(exponential)
+    exponential = tl.where(u < 1 / 64, u * (1 + u * (1 / 2 + u / 3)), -_log(1 - u))
+    return -_log(exponential)
 
 
 @triton.jit
