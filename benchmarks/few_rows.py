@@ -143,7 +143,7 @@ def attention(steps: list[int]) -> None:
     """A row is as old as it takes 1,000 rows to become so few, and older by its age back then."""
     count = max(*steps, 128)
     cache, pages = paged(count, _LONGEST, FP8)
-    print("decode attention with a graph's splits, and with two and four times as many")
+    print("decode attention with the splits for even rows, and with two and four times as many")
     for rows in steps:
         prompts = (16 + torch.empty(count).log_normal_(5.7, 0.9)).clamp(max=4000)
         ages = 500 * math.log(1000 / rows) + torch.empty(count).exponential_(1 / 400)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from model_runtime.cache.pool import KvPool
+from model_runtime.kernels.operands import FP8
 from model_runtime.step.batch import Batch
 from model_runtime.step.capture import Capture, side_stream
 from model_runtime.step.inputs import Inputs, Launch, PackedBatch, context_splits
@@ -21,6 +22,19 @@ _BUFFER_INTS = 1 << 20
 # From this size on there is a second graph, which reads shared prefixes once. It launches one more
 # kernel in each layer, so it must spare attention some tokens.
 _LEAST_TILED, _WORTH_TILES = 16, 8192
+_TAIL_ROWS, _TAIL_SPLITS = 96, 4
+
+
+def _splits(rows: int, pool: KvPool) -> int:
+    """A graph cannot know its contexts, and takes them to be equally long.
+
+    The last rows of a job are far from that. In FP8, where a program is only a warp or two, they
+    would all wait for the longest, so they are split further.
+    """
+    longest = pool.window or 1 << 20
+    is_tail = rows <= _TAIL_ROWS and pool.data.dtype == FP8
+    total = rows * longest // (_TAIL_SPLITS if is_tail else 1)
+    return context_splits(longest, total, len(pool.heads))
 
 
 class DecodeGraphs:
@@ -43,8 +57,7 @@ class DecodeGraphs:
                     continue
                 packed = self._pack(Batch(), size)
                 for group, pool in zip(packed.groups, pools, strict=False):
-                    longest = pool.window or 1 << 20  # and all the contexts are as long
-                    group.splits = context_splits(longest, size * longest, len(pool.heads))
+                    group.splits = _splits(size, pool)
                     group.tile_count = tiled * size // 2
                 self._buffer[: len(packed.array)] = torch.from_numpy(packed.array)
                 inputs = packed.inputs(self._buffer)
