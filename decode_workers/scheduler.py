@@ -25,7 +25,8 @@ _CHECKPOINT_SECONDS = 2.0
 # With brief steps, a batch that was full admits more once this share of it has ended, or else after
 # so many steps.
 _REFILL_SHARE, _REFILL_STEPS = 1 / 8, 64
-_FEWEST_FORKS = 32  # that a brief step may always start
+# A brief step starts so many times the choices that would keep the batch full, or else this many.
+_FORK_PACE, _FEWEST_FORKS = 1.25, 16
 
 
 class DecodeScheduler:
@@ -47,6 +48,9 @@ class DecodeScheduler:
         self._brief_steps = brief_steps
         # For so many more steps, nothing is admitted while there are more rows than this.
         self._refill_steps, self._refill_rows = 0, 0
+        # The last sequence group had so many choices that it was a refill by itself. The next is
+        # then admitted that much early, or seats would stand empty during its prefill.
+        self._admits_early = False
         self._cache, self._incoming, self._report = cache, incoming, report
         self._max_sequences, self._evict_held = max_sequences, evict_held
         # Their KV is here, but some of their choices have not begun.
@@ -111,8 +115,10 @@ class DecodeScheduler:
         """Tests, for one step only, whether a sequence group with so many new pages will fit."""
         coming = [*promised, *self._incoming.pulling, *(seq_group for seq_group, _ in self._ready)]
         taken = len(self._running) + sum(len(g.choices) for g in coming)
-        if (seats := self._max_sequences - taken) <= 0:
-            self._filled_up(self._max_sequences)
+        refill = int(self._max_sequences * _REFILL_SHARE)
+        most = self._max_sequences + (refill if self._admits_early else 0)
+        if (seats := most - taken) <= 0:
+            self._filled_up(most)
         if seats <= 0 or (self._refill_steps > 0 and taken > self._refill_rows):
             return lambda seq_group, cost: seq_group.urgent and self._has_pages_for_urgent(cost)
         self._refill_steps = 0
@@ -130,13 +136,13 @@ class DecodeScheduler:
             if seq_group.urgent and self._may_displace():
                 return self._has_pages_for_urgent(cost)
             if (seats <= 0 and not seq_group.urgent) or cost > self._cache.free:
-                self._filled_up(self._max_sequences - max(seats, 0))
+                self._filled_up(most - max(seats, 0))
                 return False
             ticks = self._ticks(seq_group)
             growth, steps = growth_of(cost, ticks), ticks * self._cache.block_size
             # Rows that end by themselves mix their ages unaided.
             alike = steps >= seq_group.max_tokens - 1 and not alone
-            running = self._max_sequences - seats
+            running = most - seats
             early = alike and self._pacer.holds_back(seq_group.backlog, running, cost, growth[-1])
             # One choice must fit; a sequence group's others start as room appears.
             self._booked_out = early or not forecast.claim(cost, growth, force=alone)
@@ -151,6 +157,7 @@ class DecodeScheduler:
             if ticks == 1:  # charging a short answer for a whole tick would idle the pool
                 steps = min(steps, seq_group.max_tokens + 1)
             self._pacer.spend(cost, growth[-1] * len(seq_group.choices), steps)
+            self._admits_early = self._brief_steps and others >= max(refill, 1)
             seats, alone = seats - len(seq_group.choices), False
             return True
 
@@ -182,7 +189,7 @@ class DecodeScheduler:
         return self._draw(step, scheduled) if len(scheduled.seats) else None
 
     def _filled_up(self, rows: int) -> None:
-        if self._brief_steps:
+        if self._brief_steps and not self._admits_early:
             self._refill_steps, self._refill_rows = _REFILL_STEPS, rows - int(rows * _REFILL_SHARE)
 
     def _draw(self, step: Step, scheduled: Scheduled) -> Take:
@@ -284,11 +291,11 @@ class DecodeScheduler:
             self._seat(ChoiceState(seq_group, index), kv)
 
     def _most_forks(self, seq_group: SequenceGroup) -> int:
-        """For one step: twice as many as would keep the batch full. They end as gradually."""
+        """For one step. Choices end as gradually as they start, which evens out the host's work."""
         if seq_group.urgent or not self._brief_steps:
             return self._max_sequences
         steps = max(self._lengths.remaining(seq_group, 1), 1)
-        return max(2 * self._max_sequences // steps, _FEWEST_FORKS)
+        return max(int(_FORK_PACE * self._max_sequences / steps), _FEWEST_FORKS)
 
     def _take(self, scheduled: Scheduled, output: Output) -> None:
         kept, others = self._running.take(scheduled, output.tokens)

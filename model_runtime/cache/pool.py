@@ -47,12 +47,12 @@ class KvPool:
         return f"{layers} layers of {block_size} tokens x {head_size} {dtype}{window}"
 
     def copy_tokens(self, targets: Tensor, sources: Tensor) -> None:
-        """From slot to slot, and a layer at a time, since the copy passes through a buffer."""
-        size = self.block_size
-        to_block, to_token = targets // size, targets % size
-        from_block, from_token = sources // size, sources % size
-        for cache in self.data:
-            cache[:, to_block, :, to_token] = cache[:, from_block, :, from_token]
+        """From slot to slot, in all layers. No source is also a target."""
+        size, tokens = self.block_size, self.data.movedim((2, 4), (0, 1))  # [block, token, ...]
+        at_once = max(_COPIED_BYTES // tokens[0, 0].nbytes, 1)
+        for first in range(0, len(targets), at_once):
+            target, source = targets[first : first + at_once], sources[first : first + at_once]
+            tokens[target // size, target % size] = tokens[source // size, source % size]
 
 
 @dataclass

@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 
 from decode_workers import running
+from model_runtime.cache import pool
 from model_specs.sizes import step_sizes
 from tests import oracle
 from tests.matrix import matrix
@@ -68,7 +69,10 @@ def test_a_free_seat_goes_to_an_urgent_row_at_once_and_to_another_before_long(ti
 
 
 @matrix(("llama",), family=["llama", "gemma3", "qwen3_5"])
-def test_choices_fork_a_few_at_a_time_in_steps_that_suit_a_graph(tmp_path, brief, family):
+def test_choices_fork_a_few_at_a_time_in_steps_that_suit_a_graph(
+    tmp_path, brief, monkeypatch, family
+):
+    monkeypatch.setattr(pool, "_COPIED_BYTES", 10_000)  # so that a step's copy has several parts
     model = save_model(tmp_path, **(WINDOWED | HYBRID | {"llama": {}})[family])
     sizes = {"max_sequences": 80, "kv_cache_tokens": 65536}
     rig, rows = brief(model, **sizes), [request(random_ids(21), max_tokens=8, temperature=1)]
@@ -76,8 +80,18 @@ def test_choices_fork_a_few_at_a_time_in_steps_that_suit_a_graph(tmp_path, brief
     assert rig.run(rows, n=80) == Rig(model, **SIZES | sizes).run(rows, n=80)
     counts = [batch.decodes for batch, _ in launched]
     assert max(counts) == 80
-    assert max(after - before for before, after in pairwise(counts)) == 32
+    assert max(after - before for before, after in pairwise(counts)) == 16
     assert not any(batch.copies for batch, _ in launched)
+
+
+def test_no_seat_stands_empty_for_a_prompt_with_many_choices(tiny_model, brief):
+    rig = brief(tiny_model, max_sequences=512, kv_cache_tokens=65536)
+    launched = watch(rig)
+    rig.run([request(random_ids(4, i), max_tokens=41, temperature=1) for i in range(4)], n=256)
+    counts = [batch.decodes for batch, _ in launched]
+    full = counts.index(512)
+    # 16 end in a step, and keep their seats while their last tokens are read.
+    assert min(counts[full : full + 35]) > 512 - 2 * 16
 
 
 @matrix(("colocated", 1), mode=MODES, steps=[1, 4])
