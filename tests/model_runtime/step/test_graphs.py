@@ -52,11 +52,9 @@ def without_cuda(monkeypatch):
     monkeypatch.setattr(piecewise, "_unowned", lambda tensor: tensor)
 
 
-def pools(heads=2):
+def pools(heads=2, dtype=torch.float32):
     shape = {"layers": 1, "blocks": 1, "block_size": PAGE, "head_size": 16}
-    return [
-        single_pool(**shape, heads=range(heads), dtype=torch.float32, device=torch.device("cpu"))
-    ]
+    return [single_pool(**shape, heads=range(heads), dtype=dtype, device=torch.device("cpu"))]
 
 
 def batch_of(lengths, chunk_sizes=(), shared=0, **rest):
@@ -77,9 +75,9 @@ def slot(row, position):
 class Decoder:
     """Its hidden states are what it read: token, position, slot, length, first block and prefix."""
 
-    def __init__(self, most_rows, heads=2):
+    def __init__(self, most_rows, heads=2, dtype=torch.float32):
         self._whole = {}
-        self.graphs = graphs.DecodeGraphs(self._forward, pools(heads), most_rows, capture)
+        self.graphs = graphs.DecodeGraphs(self._forward, pools(heads, dtype), most_rows, capture)
 
     def _forward(self, inputs):
         lengths, starts, blocks = inputs.kv[0].pages
@@ -188,12 +186,15 @@ def test_only_a_step_that_spares_enough_reads_takes_the_graph_with_tiles():
     assert tiles(8, shared=200) is None  # small graphs have no such twin
 
 
-def test_a_graph_of_few_rows_splits_their_contexts_to_fill_the_gpu():
-    decoder = Decoder(256, heads=8)
+@pytest.mark.parametrize(
+    ("dtype", "expected"), [(torch.float32, [32, 4, 1, 1]), (torch.float8_e4m3fn, [128, 16, 4, 1])]
+)
+def test_a_graph_of_few_rows_splits_their_contexts_to_fill_the_gpu(dtype, expected):
+    decoder = Decoder(256, heads=8, dtype=dtype)
     splits = [
         decoder.graphs.load(batch_of([5] * rows)).inputs.kv[0].splits for rows in (2, 16, 64, 256)
     ]
-    assert splits == [32, 4, 1, 1]
+    assert splits == expected
 
 
 @pytest.mark.parametrize("heads", [1, 8])
