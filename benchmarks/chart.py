@@ -73,7 +73,7 @@ def draw(jobs: Jobs, path: Path) -> None:
         place += _SHAPE_GAP
     legend["limit"] = axes.axvline(100, color="black", linestyle="--", linewidth=1)
     axes.set_yticks(list(ticks), list(ticks.values()))
-    axes.set(xlim=(0, 103), ylim=(place - 1, -1))
+    axes.set(xlim=(0, 115), ylim=(place - 1, -1))
     axes.set_xlabel("% of the limit on one H100; labels are output tokens/s")
     axes.spines[["top", "right"]].set_visible(False)
     title = "The peers ran on other machines or at other times"
