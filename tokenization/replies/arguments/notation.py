@@ -17,7 +17,8 @@ ReadKey = Callable[[str, int], tuple[str, int]]
 _WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _WORD = re.compile(rf"(?:{'|'.join(_WORDS)})\b")
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
-_STRING = re.compile(r"""("{3}|'{3}|"|')((?:\\.|(?!\1)[^\\])*+)\1""", re.DOTALL)
+# Lazy, since Python 3.11.2, which Debian 12 has, misreads a lookahead in a possessive repeat.
+_STRING = re.compile(r"""("{3}|'{3}|"|')((?:[^\\"']++|\\.|["'])*?)\1""", re.DOTALL)
 _ESCAPE = re.compile(r"""\\(?:[\n\\'"/abfnrtv]|[0-3]?[0-7]{1,2}|x\w{2}|u\w{4}|U\w{8})""", re.ASCII)
 _CLOSINGS = {"[": "]", "(": ")"}
 
