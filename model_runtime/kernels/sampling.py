@@ -24,7 +24,7 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _log(x: tl.tensor) -> tl.tensor:
-    """The hardware's, which moves the noise by about 1e-5. Exact ones would double its cost."""
+    """The hardware's. It moves the noise by about 1e-5, and saves 47 instructions a logit."""
     return tl.log(x) if INTERPRETED else fast_logf(x)
 
 
