@@ -38,7 +38,7 @@ def main() -> None:
         with cluster(model, arguments.options) if arguments.up else each_alone as run:
             for workload in arguments.workloads:
                 prompt, output, count = map(int, workload.split("/"))
-                rows = runs.fixed_rows(count, prompt, output)
+                rows = runs.fixed_rows(count, prompt, output, check.spec.vocab_size)
                 check.mark(rows)
                 outcome = run(rows)
                 if outcome.report["completion_tokens"] != count * output:

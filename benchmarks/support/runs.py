@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from benchmarks.support.shapes import LLAMA_8B, TOKENIZER, save_shape
 
 Row = dict[str, Any]
+_IDS: int = LLAMA_8B["vocab_size"]
 SPLIT = ("--prefill", "1", "--decode", "1")
 
 
@@ -83,8 +84,11 @@ def llama_8b(tokenizer: str) -> AbstractContextManager[Path]:
     return shaped(tokenizer, LLAMA_8B)
 
 
-def fixed_rows(count: int, prompt_tokens: int, output_tokens: int, **settings: Any) -> list[Row]:
-    chance, ids = random.Random(0), range(LLAMA_8B["vocab_size"])
+def fixed_rows(
+    count: int, prompt_tokens: int, output_tokens: int, vocabulary: int = _IDS, **settings: Any
+) -> list[Row]:
+    """Every shape gets the same prompts, unless its `vocabulary` is smaller than Llama's."""
+    chance, ids = random.Random(0), range(min(vocabulary, _IDS))
     body = {"max_tokens": output_tokens, "temperature": 0, "ignore_eos": True} | settings
     return [{"prompt": chance.choices(ids, k=prompt_tokens), **body} for _ in range(count)]
 
