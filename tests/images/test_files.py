@@ -83,6 +83,16 @@ def test_deep_pixels_are_scaled_and_not_clipped():
     assert distance(saved(dark, "PNG"), PIL.Image.fromarray(grey // 8)) == 0
 
 
+def test_a_tiff_whose_zero_is_white_is_not_read_as_its_negative():
+    grey = np.tile(np.arange(256, dtype=np.uint8), (4, 1))
+    black_is_zero = struct.pack("<HHIH", 262, 3, 1, 1)  # the tag, its type, its count and its value
+    for values in (grey, grey.astype(np.uint16) * 257, grey.astype(np.float32) / 255):
+        data = saved(PIL.Image.fromarray(values), "TIFF")
+        assert data.count(black_is_zero) == 1
+        data = data.replace(black_is_zero, black_is_zero[:-2] + bytes(2))
+        assert distance(data, PIL.Image.fromarray(255 - grey)) == 0
+
+
 def test_what_is_transparent_is_white():
     """Black text on a transparent ground is black everywhere, but for its alpha."""
     ink = UPRIGHT.convert("1")

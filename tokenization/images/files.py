@@ -8,7 +8,7 @@ from io import BytesIO
 
 import numpy as np
 import PIL.Image
-from PIL import ExifTags, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, ImageOps, PngImagePlugin, UnidentifiedImageError
 from PIL.Image import DecompressionBombError, DecompressionBombWarning, Transpose
 
 from protocol.errors import RowError
@@ -55,6 +55,8 @@ def decode(data: bytes, name: str) -> PIL.Image.Image:
     with _opened(data, name) as (file, orientation):
         file.load()
         pixels = _as_rgb(file)
+        if _is_negative(file):
+            pixels = ImageOps.invert(pixels)
         return pixels.transpose(_TURNS[orientation]) if orientation in _TURNS else pixels
 
 
@@ -90,6 +92,12 @@ def _orientation(file: PIL.Image.Image) -> int:
     except Exception:  # viewers too show a picture whose metadata is broken
         return 1
     return orientation if isinstance(orientation, int) and orientation in _TURNS else 1
+
+
+def _is_negative(file: PIL.Image.Image) -> bool:
+    """A TIFF may say that zero is white, and Pillow follows that only up to 8 bits."""
+    is_deep = file.format == "TIFF" and file.mode in ("I;16", "F")
+    return is_deep and file.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0
 
 
 def _as_rgb(file: PIL.Image.Image) -> PIL.Image.Image:
