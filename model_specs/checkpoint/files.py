@@ -15,13 +15,16 @@ from protocol.errors import UsageError
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 # sentence-transformers' list of modules, its settings for the model, and those for the input.
 MODULES, SENTENCE_CONFIG = "modules.json", "config_sentence_transformers.json"
-TEXT_CONFIG = "sentence_bert_config.json"
+TEXT_CONFIGS = tuple(  # the first that exists counts; early versions named it after the family
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
 # Only what is read, so that a cache that transformers has filled serves offline.
 SMALL_FILES = (
     *(CONFIG, ADAPTER_CONFIG, "generation_config.json", "hf_quant_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
-    *(MODULES, SENTENCE_CONFIG, TEXT_CONFIG),
+    *(MODULES, SENTENCE_CONFIG, *TEXT_CONFIGS),
 )
 # Of a model with a tower. Before chat_template.jinja, its processor had a template file of its own.
 PROCESSOR_TEMPLATE = "chat_template.json"

@@ -10,7 +10,7 @@ from model_specs.checkpoint.files import (
     CONFIG,
     MODULES,
     SENTENCE_CONFIG,
-    TEXT_CONFIG,
+    TEXT_CONFIGS,
     Repository,
     read_json,
 )
@@ -143,10 +143,11 @@ def read_sentence_files(model: Repository) -> SentenceFiles | None:
                     f"its module {place} is a {module.type}; a Transformer may be followed by "
                     "LogitScore, or by Pooling and then Dense and Normalize",
                 )
-    text = _read(model.folder / TEXT_CONFIG, _Text)
+    name = next((x for x in TEXT_CONFIGS if (model.folder / x).exists()), TEXT_CONFIGS[0])
+    text = _read(model.folder / name, _Text)
     if others := sorted(text.options.keys() - _KNOWN_OPTIONS):
-        raise _refusal(model, f"its {TEXT_CONFIG} gives transformers the option {others[0]}")
-    lengths = _convert(text.options, _Lengths, model.folder / TEXT_CONFIG)
+        raise _refusal(model, f"its {name} gives transformers the option {others[0]}")
+    lengths = _convert(text.options, _Lengths, model.folder / name)
     return SentenceFiles(
         is_cross_encoder=settings.model_type == "CrossEncoder",
         modes=modes,

@@ -135,6 +135,15 @@ def test_options_for_transformers_are_followed_or_refused(tmp_path, options, res
             spec_of(tmp_path, BERT)
 
 
+def test_the_longest_input_is_read_from_a_file_that_is_named_after_its_family(tmp_path):
+    spec_of(tmp_path, BERT, pooling("mean"))
+    (tmp_path / "sentence_bert_config.json").unlink(missing_ok=True)
+    (tmp_path / "sentence_xlm-roberta_config.json").write_text('{"max_seq_length": 128}')
+    assert spec_of(tmp_path, BERT).context == 128
+    (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 64}')
+    assert spec_of(tmp_path, BERT).context == 64
+
+
 def test_a_cross_encoder_with_several_labels_is_not_taken_for_an_embedder(tmp_path):
     add_modules(tmp_path, model_type="CrossEncoder")
     with pytest.raises(UsageError, match="several labels"):
