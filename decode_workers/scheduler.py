@@ -142,8 +142,8 @@ class DecodeScheduler:
             growth, steps = growth_of(cost, ticks), ticks * self._cache.block_size
             # Rows that end by themselves mix their ages unaided.
             alike = steps >= seq_group.max_tokens - 1 and not alone
-            running = most - seats
-            early = alike and self._pacer.holds_back(seq_group.backlog, running, cost, growth[-1])
+            running, added = most - seats, float(growth[-1])  # NumPy's scalars are slow
+            early = alike and self._pacer.holds_back(seq_group.backlog, running, cost, added)
             # One choice must fit; a sequence group's others start as room appears.
             self._booked_out = early or not forecast.claim(cost, growth, force=alone)
             if self._booked_out:
@@ -156,7 +156,7 @@ class DecodeScheduler:
                 )
             if ticks == 1:  # charging a short answer for a whole tick would idle the pool
                 steps = min(steps, seq_group.max_tokens + 1)
-            self._pacer.spend(cost, growth[-1] * len(seq_group.choices), steps)
+            self._pacer.spend(cost, added * len(seq_group.choices), steps)
             self._admits_early = self._brief_steps and others >= max(refill, 1)
             seats, alone = seats - len(seq_group.choices), False
             return True
