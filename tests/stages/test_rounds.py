@@ -1,6 +1,7 @@
 """Multi-step decode: rounds change when work is scheduled, and no token."""
 
 import json
+from statistics import mean
 
 import pytest
 import transformers
@@ -9,6 +10,7 @@ from tests import oracle
 from tests.cluster import flags, read_rows, texts
 from tests.stages.rig import Rig, random_ids, request
 from tests.stages.test_scheduling import mixed_requests
+from tests.tiny_models import save_model
 
 POLICIES = ["let-prefill-wait", "single-step-with-prefill"]
 
@@ -156,3 +158,24 @@ def test_graphs_read_shared_prefixes_once(tiny_model, steps):
         assert max(oracle.logprob_errors(tiny_model, ids, choice)) < 1e-3
     assert any(tiled)
     assert not tiled[-1]
+
+
+@pytest.mark.gpu
+def test_a_graph_that_splits_uneven_rows_is_as_near_to_transformers_as_no_graph(tmp_path):
+    model = save_model(tmp_path, max_position_embeddings=2048)
+    settings = {"dtype": "bfloat16", "kv_dtype": "fp8", "kv_cache_tokens": 16384}
+    prompts = [random_ids(1500 if i < 4 else 5 + i % 40, i) for i in range(110)]
+    rows = [request(ids, max_tokens=40, logprobs=0, temperature=100) for ids in prompts]
+
+    def error(rig):
+        pairs = zip(prompts[:12], rig.run(rows), strict=False)
+        return mean(x for ids, [own] in pairs for x in oracle.logprob_errors(model, ids, own))
+
+    rig = Rig(model, device="cuda:0", max_sequences=128, prefix_sharing=False, **settings)
+    graphs, launches = rig.decode.runner._graphs, []
+    load = graphs.load
+    graphs.load = lambda batch: launches.append(load(batch)) or launches[-1]
+    in_graphs = error(rig)
+    assert any(x and x.inputs is graphs._graphs[128, "uneven"][1] for x in launches)
+    graphs.load = lambda batch: None
+    assert in_graphs < 1.5 * error(rig)

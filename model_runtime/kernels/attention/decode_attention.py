@@ -35,6 +35,7 @@ _WIDEST_TILING = (16, 4, 1, 2)
 _TILINGS = {64: (64, 2, 2, 4), 512: (16, 4, 2, 2)}  # for some head sizes, in 16 bits
 _FP8_TILINGS = {256: (32, 2, 2, 2), 512: (32, 2, 2, 2)}
 FIXED_FP8_STAGES = 2  # of steps that are twice as long
+_FEW_SPLITS, _MOST_SPLITS = 8, 32  # parts of a context, which `_merge` reads at once
 _KEPT = tl.constexpr(2 * LANES.value)  # in fixed order, a head's totals and then its top
 
 
@@ -210,10 +211,15 @@ def _decode(
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
-    parts_ptr: tl.tensor, weight_ptr: tl.tensor, out_ptr: tl.tensor, splits: int, D: tl.constexpr
+    parts_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    splits: int,
+    D: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     head = tl.program_id(0).to(tl.int64)
-    split, dim = tl.arange(0, 32), tl.arange(0, D)
+    split, dim = tl.arange(0, WIDTH), tl.arange(0, D)
     part, real = head * splits + split, split < splits
     log_weights = tl.load(weight_ptr + part, real, -float("inf"))
     weights = tl.exp2(log_weights - tl.max(log_weights))
@@ -235,7 +241,7 @@ def decode_attention(
 ) -> None:
     sequences, heads, size = q.shape
     groups, page = cache.shape[2:4]
-    splits = 1 if fixed_order else min(splits, 32)  # what _merge reads at once
+    splits = 1 if fixed_order else min(splits, _MOST_SPLITS)
     parts, weights = out, None
     if splits > 1:
         parts = q.new_empty((sequences, heads, splits, size), dtype=torch.float32)
@@ -315,7 +321,9 @@ def decode_attention(
         if meanwhile is not None:
             meanwhile()
     if splits > 1:
-        _merge[(sequences * heads,)](parts, weights, out, splits, size)
+        # Many rows have few parts each, and their merging must take little of the GPU.
+        width, merging = (_FEW_SPLITS, 1) if splits <= _FEW_SPLITS else (_MOST_SPLITS, 4)
+        _merge[(sequences * heads,)](parts, weights, out, splits, size, width, num_warps=merging)
 
 
 def _tiling(q: Tensor, page: int, rows: int, transposed: bool) -> tuple[int, int, int, int]:

@@ -197,6 +197,17 @@ def test_a_graph_of_few_rows_splits_their_contexts_to_fill_the_gpu(dtype, expect
     assert splits == expected
 
 
+@pytest.mark.parametrize(("dtype", "expected"), [(torch.float32, 1), (torch.float8_e4m3fn, 4)])
+def test_uneven_rows_in_fp8_get_a_graph_with_more_splits(dtype, expected):
+    load = Decoder(256, heads=8, dtype=dtype).graphs.load
+
+    def splits(lengths):
+        return load(batch_of(lengths)).inputs.kv[0].splits
+
+    assert splits([4000] + [1500] * 127) == expected
+    assert splits([3000] + [1500] * 127) == splits([1000] + [10] * 127) == 1
+
+
 @pytest.mark.parametrize("heads", [1, 8])
 def test_every_rank_leaves_a_lopsided_step_without_a_graph(heads):
     load = Decoder(16, heads).graphs.load
