@@ -25,7 +25,7 @@ _LEAST_TILED, _WORTH_TILES = 16, 8192
 # In FP8, where a program is only a warp or two, uneven rows all wait for the longest. So they are
 # split further: always in a job's last rows, and up to _MOST_UNEVEN in a third graph, for batches
 # whose longest row is over _LONG and twice the mean.
-_TAIL_ROWS, _MOST_UNEVEN, _LONG = 96, 384, 1024
+_TAIL_ROWS, _MOST_UNEVEN, _LONG = 96, 192, 1024
 _TAIL_SPLITS, _UNEVEN_SPLITS = 4, 8
 
 Kind = Literal["plain", "tiled", "uneven"]
