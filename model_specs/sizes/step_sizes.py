@@ -89,8 +89,9 @@ def efficient_chunk(spec: ModelSpec, on_gpu: bool) -> int:
         return _ENCODER_CHUNK if on_gpu else _CPU_ENCODER_CHUNK
     if on_gpu and not spec.generates:
         return _POOLING_CHUNK
+    # Gemma's layers with experts have about 20 kernels, whose launches only the largest step hides.
     if on_gpu and any(x.sandwich and len(x.mlps) > 1 for x in spec.layer_specs):
-        return _CHUNK[-1]  # such a layer has over 20 kernels, whose launches only that hides
+        return _CHUNK[-1]
     return _efficient(spec, *_CHUNK) if on_gpu else _CPU_CHUNK
 
 

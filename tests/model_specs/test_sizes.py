@@ -42,6 +42,8 @@ def test_the_size_is_that_of_the_loaded_matrices(tmp_path, family, tp):
     [
         ("llama-3.1-8b", {}, 85, (8192, 1024)),
         ("qwen3-30b-a3b", {"quantization": "fp8"}, 85, (8192, 4096)),
+        ("gemma-4-26b-a4b", {"quantization": "fp8"}, 85, (16384, 4096)),
+        ("gemma-4-26b-a4b", {"quantization": "fp8"}, 40, (8192, 512)),
         ("qwen3-0.6b", {}, 85, (32768, 2048)),
         ("qwen3-0.6b", {}, 8, (16384, 256)),
         ("qwen3-0.6b", {"sparse_patterns": "p.json"}, 85, (8192, 2048)),
