@@ -93,6 +93,21 @@ def test_a_tiff_whose_zero_is_white_is_not_read_as_its_negative():
         assert distance(data, PIL.Image.fromarray(255 - grey)) == 0
 
 
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize("kind", ["u2", "i2", "i4", "f4"])
+@pytest.mark.parametrize("order", "<>")
+def test_a_deep_tiff_is_read_in_either_byte_order(order, kind, compressed):
+    grey = np.arange(256, dtype=np.uint8)[None]
+    values = (grey.astype(np.int32) * (257 if kind == "u2" else 100)).astype(order + kind)
+    strip = zlib.compress(values.tobytes()) if compressed else values.tobytes()
+    tags = {256: 256, 257: 1, 258: 8 * values.itemsize, 259: 8 if compressed else 1, 262: 1}
+    tags |= {273: 8, 279: len(strip), 339: 1 + "uif".index(kind[0])}
+    entries = b"".join(struct.pack(f"{order}HHIH2x", tag, 3, 1, x) for tag, x in tags.items())
+    header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(strip))
+    data = header + strip + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+    assert distance(data, PIL.Image.fromarray(grey)) == 0
+
+
 def test_what_is_transparent_is_white():
     """Black text on a transparent ground is black everywhere, but for its alpha."""
     ink = UPRIGHT.convert("1")

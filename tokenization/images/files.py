@@ -8,7 +8,7 @@ from io import BytesIO
 
 import numpy as np
 import PIL.Image
-from PIL import ExifTags, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, ImageFile, ImageOps, PngImagePlugin, UnidentifiedImageError
 from PIL.Image import DecompressionBombError, DecompressionBombWarning, Transpose
 
 from protocol.errors import RowError
@@ -29,6 +29,7 @@ _TURNS = {
     7: Transpose.TRANSVERSE,
     8: Transpose.ROTATE_90,
 }
+_NATIVE = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}  # for big-endian samples
 _KNOWN_OTHERS = {
     b"%PDF": "a PDF file",
     b"ftyphei": "a HEIC file",
@@ -53,6 +54,7 @@ def describe(data: bytes, name: str) -> Image:
 def decode(data: bytes, name: str) -> PIL.Image.Image:
     """Upright, and in 8-bit RGB."""
     with _opened(data, name) as (file, orientation):
+        _mend_byte_order(file)
         file.load()
         pixels = _as_rgb(file)
         if _is_negative(file):
@@ -61,7 +63,7 @@ def decode(data: bytes, name: str) -> PIL.Image.Image:
 
 
 @contextmanager
-def _opened(data: bytes, name: str) -> Iterator[tuple[PIL.Image.Image, int]]:
+def _opened(data: bytes, name: str) -> Iterator[tuple[ImageFile.ImageFile, int]]:
     try:
         PIL.Image.init()
         file = PIL.Image.open(BytesIO(data), formats=[x for x in FORMATS if x in PIL.Image.OPEN])
@@ -92,6 +94,14 @@ def _orientation(file: PIL.Image.Image) -> int:
     except Exception:  # viewers too show a picture whose metadata is broken
         return 1
     return orientation if isinstance(orientation, int) and orientation in _TURNS else 1
+
+
+def _mend_byte_order(file: ImageFile.ImageFile) -> None:
+    """libtiff gives samples in the host's order, and Pillow would swap some kinds once more."""
+    for number, tile in enumerate(file.tile):
+        if tile.codec_name == "libtiff" and isinstance(tile.args, tuple):
+            layout, *rest = tile.args
+            file.tile[number] = tile._replace(args=(_NATIVE.get(layout, layout), *rest))
 
 
 def _is_negative(file: PIL.Image.Image) -> bool:
