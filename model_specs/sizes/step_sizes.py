@@ -50,6 +50,9 @@ def step_sizes(config: Config, spec: ModelSpec, tp: int, device: Device) -> Step
     if config.prefill_policy == "let-prefill-wait":
         # Only a round's first step has a chunk, so a usual one would starve decode of rows.
         chunk *= min(config.decode_steps, 4)
+    # Gemma's layers with experts have about 20 kernels, whose launches only a larger step hides.
+    if on_gpu and any(x.sandwich and len(x.mlps) > 1 for x in spec.layer_specs):
+        chunk = max(chunk, _CHUNK[-1])
     sequences = efficient_sequences(spec) if on_gpu else _CPU_SEQUENCES
     if small := _is_small(spec, device):
         sequences = _SMALL_SEQUENCES
@@ -89,9 +92,6 @@ def efficient_chunk(spec: ModelSpec, on_gpu: bool) -> int:
         return _ENCODER_CHUNK if on_gpu else _CPU_ENCODER_CHUNK
     if on_gpu and not spec.generates:
         return _POOLING_CHUNK
-    # Gemma's layers with experts have about 20 kernels, whose launches only the largest step hides.
-    if on_gpu and any(x.sandwich and len(x.mlps) > 1 for x in spec.layer_specs):
-        return _CHUNK[-1]
     return _efficient(spec, *_CHUNK) if on_gpu else _CPU_CHUNK
 
 

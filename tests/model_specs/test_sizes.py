@@ -15,6 +15,8 @@ from splitbatch._launch import preflight
 from tests.model_runtime.test_experts import matrix_bytes, ranks
 from tests.tiny_models import FAMILIES, save_model, save_tokenizer
 
+ROUNDS = {"prefill_policy": "let-prefill-wait", "decode_steps": 8}
+
 
 def card(gigabytes, capability=(9, 0)):
     return Device("cuda:0", int(gigabytes * 1e9) - CUDA_CONTEXT, capability)
@@ -44,6 +46,7 @@ def test_the_size_is_that_of_the_loaded_matrices(tmp_path, family, tp):
         ("qwen3-30b-a3b", {"quantization": "fp8"}, 85, (8192, 4096)),
         ("gemma-4-26b-a4b", {"quantization": "fp8"}, 85, (16384, 4096)),
         ("gemma-4-26b-a4b", {"quantization": "fp8"}, 40, (8192, 512)),
+        ("gemma-4-26b-a4b", {"quantization": "fp8"} | ROUNDS, 85, (32768, 4096)),
         ("qwen3-0.6b", {}, 85, (32768, 2048)),
         ("qwen3-0.6b", {}, 8, (16384, 256)),
         ("qwen3-0.6b", {"sparse_patterns": "p.json"}, 85, (8192, 2048)),
