@@ -22,9 +22,8 @@ from tokenization.sequences import ChoiceState, Report, SequenceGroup
 log = logging.getLogger(__name__)
 
 _CHECKPOINT_SECONDS = 2.0
-# With brief steps, a batch that was full admits more once this share of it has ended, or else after
-# so many steps.
-_REFILL_SHARE, _REFILL_STEPS = 1 / 8, 64
+# A batch that was full admits more once a share of it has ended, or else after so many steps.
+_REFILL_SHARE, _BRIEF_REFILL_SHARE, _REFILL_STEPS = 1 / 64, 1 / 8, 64
 # A brief step starts so many times the choices that would keep the batch full, or else this many.
 _FORK_PACE, _FEWEST_FORKS = 1.25, 16
 
@@ -42,10 +41,11 @@ class DecodeScheduler:
     ) -> None:
         """`evict_held` frees KV that this worker's prefill stage holds, if it holds any.
 
-        `brief_steps` hide little of the host's work. Prompts then start together, so that the steps
-        between them replay graphs, and the choices of one prompt start a few in each step.
+        `brief_steps` hide little of the host's work. More prompts then start together, and the
+        choices of one prompt start a few in each step.
         """
         self._brief_steps = brief_steps
+        self._refill_share = _BRIEF_REFILL_SHARE if brief_steps else _REFILL_SHARE
         # For so many more steps, nothing is admitted while there are more rows than this.
         self._refill_steps, self._refill_rows = 0, 0
         # The last sequence group had so many choices that it was a refill by itself. The next is
@@ -115,7 +115,7 @@ class DecodeScheduler:
         """Tests, for one step only, whether a sequence group with so many new pages will fit."""
         coming = [*promised, *self._incoming.pulling, *(seq_group for seq_group, _ in self._ready)]
         taken = len(self._running) + sum(len(g.choices) for g in coming)
-        refill = int(self._max_sequences * _REFILL_SHARE)
+        refill = int(self._max_sequences * self._refill_share)
         most = self._max_sequences + (refill if self._admits_early else 0)
         if (seats := most - taken) <= 0:
             self._filled_up(most)
@@ -189,8 +189,13 @@ class DecodeScheduler:
         return self._draw(step, scheduled) if len(scheduled.seats) else None
 
     def _filled_up(self, rows: int) -> None:
-        if self._brief_steps and not self._admits_early:
-            self._refill_steps, self._refill_rows = _REFILL_STEPS, rows - int(rows * _REFILL_SHARE)
+        """Prompts will start together, so that the steps between them replay graphs.
+
+        A large model does not wait if memory is what limits it, since each row then counts.
+        """
+        if (self._brief_steps or rows >= self._max_sequences) and not self._admits_early:
+            self._refill_steps = _REFILL_STEPS
+            self._refill_rows = rows - int(rows * self._refill_share)
 
     def _draw(self, step: Step, scheduled: Scheduled) -> Take:
         self._running.draw(step, scheduled)

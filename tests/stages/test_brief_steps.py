@@ -54,6 +54,13 @@ def test_prompts_start_together_once_the_batch_has_been_full(tiny_model, brief, 
     assert len(gathered) < 1.15 * len(spread)
 
 
+def test_a_larger_model_waits_for_a_sixty_fourth_of_its_seats(tiny_model):
+    rig = Rig(tiny_model, max_sequences=256, prefill_chunk=1024, kv_cache_tokens=32768)
+    launched, lengths = watch(rig), [*range(3, 15), *[20] * 256]
+    rig.run([request(random_ids(3, i), max_tokens=n) for i, n in enumerate(lengths)])
+    assert [len(batch.chunk_sizes) for batch, _ in launched if batch.chunk_sizes] == [256, 4, 4, 4]
+
+
 def test_a_free_seat_goes_to_an_urgent_row_at_once_and_to_another_before_long(tiny_model, brief):
     rig = brief(tiny_model, max_sequences=16)
     for number, length in enumerate([3, *[120] * 15, 2]):
