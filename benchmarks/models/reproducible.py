@@ -5,6 +5,7 @@ job and in six others. Give `-- --reproducible`, and it fails if one bit differs
 shows how many answers change. Nothing is timed, so the jobs may run side by side.
 """
 
+import gc
 import json
 import os
 import random
@@ -44,6 +45,7 @@ def main() -> None:
     parser.add_argument("--side-by-side", type=int, default=1, metavar="JOBS")
     parser.add_argument("options", nargs="*", help="passed on to splitbatch run")
     arguments = parser.parse_intermixed_args()
+    gc.disable()  # each job's logprobs are millions of objects, in no cycle
     questions = [json.loads(line)["question"] for line in arguments.file.open()]
     is_reproducible = "--reproducible" in arguments.options
     rows = _rows(questions[: arguments.questions], arguments.max_tokens, not is_reproducible)
