@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from benchmarks.kernels import HEADS, KV_HEADS, SIZE, paged
+from benchmarks.kernels import HEADS, KV_HEADS, SIZE, paged, splits_of
 from benchmarks.models.four_bit import LLAMA_8B
 from model_runtime.kernels import REFERENCE, early_launch, pointwise
 from model_runtime.kernels.attention.decode_attention import decode_attention
@@ -31,7 +31,6 @@ from model_runtime.kernels.products.channel_product import (
     tile_rows,
 )
 from model_runtime.step.capture import capture, side_stream
-from model_runtime.step.inputs import context_splits
 
 DEVICE, DTYPE = "cuda", torch.bfloat16
 _ROTATED_BYTES, _MOST_ERROR, _LONGEST = 400 << 20, 0.01, 8192
@@ -143,7 +142,6 @@ def attention(steps: list[int]) -> None:
     """A row is as old as it takes 1,000 rows to become so few, and older by its age back then."""
     count = max(*steps, 128)
     cache, pages = paged(count, _LONGEST, FP8)
-    print("decode attention with the splits for even rows, and with two and four times as many")
     for rows in steps:
         prompts = (16 + torch.empty(count).log_normal_(5.7, 0.9)).clamp(max=4000)
         ages = 500 * math.log(1000 / rows) + torch.empty(count).exponential_(1 / 400)
@@ -151,11 +149,8 @@ def attention(steps: list[int]) -> None:
         parts = [pages.part(slice(n * rows, (n + 1) * rows)) for n in range(min(count // rows, 32))]
         size = sum(int(part.lengths.sum()) for part in parts) // len(parts) * 2 * KV_HEADS * SIZE
         q, out = torch.randn(2, rows, HEADS, SIZE, dtype=DTYPE, device=DEVICE)
-        cells, usual = [], context_splits(1 << 20, rows << 20, KV_HEADS)
-        for splits in sorted({min(usual * factor, 32) for factor in (1, 2, 4)}):
-            calls = [partial(decode_attention, q, cache, part, splits, out) for part in parts]
-            cells.append(f"{splits:2}: {_cell(size, _microseconds(calls))}")
-        print(f"{rows:3} rows", *cells, sep=" | ")
+        calls = [partial(decode_attention, q, cache, x, splits_of(cache, x), out) for x in parts]
+        print(f"attention, {rows:3} rows: {_cell(size, _microseconds(calls))}")
 
 
 if __name__ == "__main__":

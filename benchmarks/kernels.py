@@ -6,10 +6,12 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton.testing import do_bench
 
+from model_runtime.cache.pool import KvPool
 from model_runtime.kernels.attention.decode_attention import decode_attention
 from model_runtime.kernels.attention.prefill_attention import prefill_attention
-from model_runtime.kernels.operands import FP8, Flat, Pages
-from model_runtime.step.inputs import context_splits, lay_flat
+from model_runtime.kernels.operands import FP8, Flat, Pages, Splits
+from model_runtime.step.context_splits import count_parts, list_parts
+from model_runtime.step.inputs import lay_flat
 
 HEADS, KV_HEADS, SIZE, PAGE = 32, 8, 128, 32
 
@@ -26,9 +28,16 @@ def paged(sequences: int, length: int, dtype: torch.dtype) -> tuple[torch.Tensor
     return _randn(2, len(blocks), KV_HEADS, PAGE, SIZE).to(dtype), pages
 
 
+def splits_of(cache: torch.Tensor, pages: Pages) -> Splits:
+    lengths, pool = pages.lengths.cpu().numpy(), KvPool(cache[None], range(KV_HEADS))
+    lists = list_parts(lengths, count_parts(lengths, pool))
+    parts, merges = (torch.from_numpy(x).to(pages.lengths) for x in lists)
+    return Splits(parts, merges if len(merges) else None)
+
+
 def decode_terabytes(sequences: int, length: int, dtype: torch.dtype = torch.bfloat16) -> float:
     (cache, pages), q = paged(sequences, length, dtype), _randn(sequences, HEADS, SIZE)
-    splits, out = context_splits(length, sequences * length, KV_HEADS), torch.empty_like(q)
+    splits, out = splits_of(cache, pages), torch.empty_like(q)
     milliseconds: float = do_bench(lambda: decode_attention(q, cache, pages, splits, out), 5, 30)
     return sequences * length * KV_HEADS * SIZE * 2 * dtype.itemsize / milliseconds / 1e9
 

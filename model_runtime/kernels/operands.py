@@ -10,6 +10,7 @@ from model_specs.spec import DeltaNetSpec
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 TILE_ROWS = 16
+MOST_PARTS = 64  # of a context that decode attention splits
 FLAT_PIECE = 64
 FEWEST_FP8_ROWS = 64  # Hopper takes a lower tile with an instruction that rounds in another way
 FEW_TOKENS = 64  # up to which a step has kernels of its own, on Hopper in FP8
@@ -127,6 +128,17 @@ class Tiles(NamedTuple):
 
     rows: Tensor  # [tiles, 2]: the first sequence, and how many; none marks padding
     common: Tensor  # [S]: the tokens that its tile has in common; 0 outside a tile
+
+
+class Splits(NamedTuple):
+    """The parts of S sequences' contexts, in the order in which decode attention starts them.
+
+    An entry has a sequence, the number of its first part, and how many it has; none marks padding.
+    A sequence's parts follow each other, and have equal shares of whatever its length is by then.
+    """
+
+    parts: Tensor  # [N, 3]
+    merges: Tensor | None  # [M, 3]: one entry for each sequence with several parts
 
 
 class Flat(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from model_runtime.kernels import REFERENCE, Kernels
-from model_runtime.kernels.operands import Pages
+from model_runtime.kernels.operands import Pages, Splits
 
 _TOLERANCE = 0.03  # of the largest value: well above bfloat16's rounding
 _LENGTHS, _QUERY_STARTS = [5, 150], [0, 5, 75]
@@ -39,7 +39,7 @@ def _results(
         values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
         return (values * 16).round().div(16).to(device, dtype)
 
-    def ints(values: list[int]) -> Tensor:
+    def ints(values: list[int] | list[list[int]]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     normed, _ = kernels.add_rms_norm(noise(3, 512), noise(3, 512), noise(512), 1e-5)
@@ -50,10 +50,12 @@ def _results(
 
     cache = noise(2, _BLOCKS, _KV_HEADS, _BLOCK_SIZE, head_size)
     pages = Pages(ints(_LENGTHS), ints([0, 1]), ints(list(reversed(range(_BLOCKS)))))
-    for splits in (1, 2):
+    whole = Splits(ints([[1, 0, 1], [0, 1, 1]]), None)
+    split = Splits(ints([[1, 0, 2], [1, 0, 2], [0, 2, 1]]), ints([[1, 0, 2]]))
+    for name, splits in ("decode attention", whole), ("split decode attention", split):
         q = noise(len(_LENGTHS), _HEADS, head_size)
         kernels.decode_attention(q, cache, pages, splits, out := torch.zeros_like(q))
-        yield f"decode attention, split by {splits},", out
+        yield name, out
     q = noise(_QUERY_STARTS[-1], _HEADS, head_size)
     kernels.prefill_attention(q, cache, pages, ints(_QUERY_STARTS), out := torch.zeros_like(q))
     yield "prefill attention", out

@@ -12,30 +12,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from model_runtime.cache.pool import KvPool, StatePool
-from model_runtime.kernels.operands import FLAT_PIECE, Flat, Pages, Tiles
+from model_runtime.kernels.operands import FLAT_PIECE, Flat, Pages, Splits, Tiles
 from model_runtime.step.batch import Batch
 from model_runtime.step.chunks import Chunks
+from model_runtime.step.context_splits import count_parts, graph_parts, list_parts
 from model_runtime.step.shared_prefixes import Ints, find_tiles
 from model_runtime.step.state import PackedState, StateInputs
 
-# Decode attention cuts contexts into parts until about this many programs share the work, but
-# into no part shorter than _SHORTEST_PART tokens.
-_PROGRAMS = 512
-_SHORTEST_PART = 256
 WORTH_FLAT = 256  # queries that read each key, on average
 # Overlapping the two attentions takes more launches, which only graphs or a step of so many tokens
 # hide, and gains nothing unless its decode rows read so many tokens of KV.
 _OVERLAP_TOKENS, _OVERLAP_READS = 4096, 1 << 16
+# From so many rows on there is a second decode graph, which reads shared prefixes once. It launches
+# one more kernel in each layer, so it must spare attention some tokens.
+LEAST_TILED, _WORTH_TILES = 16, 8192
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """Copies without waiting: from pageable memory, the CPU would wait for the step before."""
     tensor = torch.from_numpy(array)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
-
-
-def context_splits(longest: int, total: int, kv_heads: int) -> int:
-    return -(-longest // max(_SHORTEST_PART, total * kv_heads // _PROGRAMS))
 
 
 def lay_flat(sizes: Ints, lengths: Ints, room: int) -> tuple[Ints, Ints]:
@@ -52,7 +48,7 @@ class KvInputs(NamedTuple):
 
     slots: Tensor  # [T]
     pages: Pages  # of all S sequences
-    splits: int
+    splits: Splits
     tiles: Tiles | None
     flat: Flat | None
     chunks: Chunks
@@ -140,6 +136,7 @@ class PackedGroup:
         starts: Ints,
         pool: KvPool,
         copies: dict[int, int],
+        for_graph: bool,
     ) -> None:
         (lengths, sizes, blocks, owners, positions), size = sequences, pool.block_size
         rows, chunks = slice(batch.decodes), slice(batch.decodes, len(batch.lengths))
@@ -155,17 +152,20 @@ class PackedGroup:
         common = np.pad(shared * size, (0, len(lengths) - len(shared)))
         own = seen - common
         self.own_reads = int(own[rows].sum())
-        # Tokens that tiles spare attention from reading.
-        self.spared = int(common.sum() - common[tiles[:, 0]].sum())
+        spared = int(common.sum() - common[tiles[:, 0]].sum())
+        self.is_worth_tiles = len(lengths) >= LEAST_TILED and spared >= _WORTH_TILES
         self.tile_count = len(tiles)
         tile_room = np.zeros((len(lengths) - len(batch.chunk_sizes)) // 2 * 2, np.int32)
         tile_room[: tiles.size] = tiles.ravel()
-        self.splits = context_splits(int(own.max()), int(own.sum()), len(pool.heads))
+        if for_graph:
+            splits = graph_parts(own if self.is_worth_tiles else seen, pool)
+        else:
+            splits = list_parts(own, count_parts(own, pool))
 
         places = batch.chunk_sizes, batch.lengths[chunks], starts[chunks].tolist()
         self.chunks = Chunks(*places, batch.sparse_chunks)
         self.reads_flat = pool.window is None or pool.window > WORTH_FLAT
-        self.parts = [slots, starts, tile_room, common]
+        self.arrays = [slots, starts, tile_room, common, *(x.ravel() for x in splits)]
         moved = np.array([list(copies), list(copies.values())], np.int32)
         self.copies = np.stack(np.divmod(moved, size), axis=1).ravel()
 
@@ -198,10 +198,12 @@ class PackedBatch:
         padding: int = 0,
         flat_room: int = 0,
         graph_tokens: int = 0,
+        for_graph: bool = False,
     ) -> None:
         """`flat_room` is the tokens of KV that prefill attention may copy.
 
         Steps of up to `graph_tokens` launch only their attention, and replay the rest.
+        `for_graph` is for a decode graph, whose arrays are as long for any batch of as many rows.
         """
         self.decodes = batch.decodes + padding
         self.every_token = bool(batch.scorings)
@@ -228,7 +230,9 @@ class PackedBatch:
 
         sequences = _Sequences(lengths, sizes, blocks, owners, positions)
         self.groups = [
-            PackedGroup(batch, sequences, starts + n * sizes, pool, batch.copies.get(n, {}))
+            PackedGroup(
+                batch, sequences, starts + n * sizes, pool, batch.copies.get(n, {}), for_graph
+            )
             for n, pool in enumerate(pools)
         ]
         chunks = slice(batch.decodes, len(batch.lengths))
@@ -242,42 +246,44 @@ class PackedBatch:
             positions = positions + position_shifts(batch, len(counts))[owners]
 
         # What a graph reads comes first, and lies where it does for any batch of as many rows.
-        # Parts start at multiples of 16 bytes, or Triton would compile variants.
-        parts = [tokens, positions, lengths, *(x for group in self.groups for x in group.parts)]
-        parts += [self._state.slots] if self._state else []
-        self._blocks_part = len(parts)
-        parts += [blocks, query_starts, ends - 1, *flat]
-        parts += self._state.wave_parts if self._state else []
-        parts += [group.copies for group in self.groups]
-        offsets = [0, *accumulate(-(-len(part) // 4) * 4 for part in parts)]
-        self._places = [slice(at, at + len(part)) for at, part in zip(offsets, parts, strict=False)]
+        # Arrays start at multiples of 16 bytes, or Triton would compile variants.
+        arrays = [tokens, positions, lengths, *(x for group in self.groups for x in group.arrays)]
+        arrays += [self._state.slots] if self._state else []
+        self._blocks_at = len(arrays)
+        arrays += [blocks, query_starts, ends - 1, *flat]
+        arrays += self._state.wave_parts if self._state else []
+        arrays += [group.copies for group in self.groups]
+        offsets = [0, *accumulate(-(-len(each) // 4) * 4 for each in arrays)]
+        self._places = [
+            slice(at, at + len(each)) for at, each in zip(offsets, arrays, strict=False)
+        ]
         self.array = np.zeros(offsets[-1], np.int32)
-        for place, part in zip(self._places, parts, strict=True):
-            self.array[place] = part
+        for place, each in zip(self._places, arrays, strict=True):
+            self.array[place] = each
 
     def inputs(self, buffer: Tensor) -> Inputs:
         """Views of `buffer`, which holds or will hold `array`."""
-        parts = (buffer[at] for at in self._places)
-        tokens, positions, lengths = islice(parts, 3)
-        of_groups = [list(islice(parts, len(group.parts))) for group in self.groups]
+        arrays = (buffer[at] for at in self._places)
+        tokens, positions, lengths = islice(arrays, 3)
+        of_groups = [list(islice(arrays, len(group.arrays))) for group in self.groups]
         *of_state, _, query_starts, last_tokens, flat_starts, owners = islice(
-            parts, 5 + bool(self._state)
+            arrays, 5 + bool(self._state)
         )
-        state = self._state.inputs(of_state[0], parts) if self._state else None
+        state = self._state.inputs(of_state[0], arrays) if self._state else None
         # A graph's later batches bring any number of blocks.
-        blocks = buffer[self._places[self._blocks_part].start :]
+        blocks = buffer[self._places[self._blocks_at].start :]
         kv = [
             KvInputs(
                 slots=slots,
                 pages=Pages(lengths, starts, blocks),
-                splits=x.splits,
+                splits=Splits(parts.view(-1, 3), merges.view(-1, 3) if len(merges) else None),
                 tiles=Tiles(tiles.view(-1, 2)[: x.tile_count], common) if x.tile_count else None,
                 flat=Flat(flat_starts, owners) if len(owners) and x.reads_flat else None,
                 chunks=x.chunks,
                 copies=copies.view(4, len(copies) // 4).long(),
             )
-            for x, (slots, starts, tiles, common), copies in zip(
-                self.groups, of_groups, parts, strict=True
+            for x, (slots, starts, tiles, common, parts, merges), copies in zip(
+                self.groups, of_groups, arrays, strict=True
             )
         ]
         return Inputs(

@@ -3,6 +3,7 @@
 import os
 from itertools import accumulate
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,7 +12,8 @@ if not torch.cuda.is_available():
 pytest.importorskip("triton")
 
 from model_runtime.kernels import triton_kernels
-from model_runtime.kernels.operands import Pages
+from model_runtime.kernels.operands import Pages, Splits
+from model_runtime.step.context_splits import list_parts
 
 KERNELS = triton_kernels()
 
@@ -34,6 +36,13 @@ class Maker:
         starts = [0, *accumulate(counts)][:-1]
         cache = self.randn(2, len(blocks), groups, page, size)
         return cache, Pages(self.ints(lengths), self.ints(starts), self.ints(blocks))
+
+    def splits(self, pages, count=1):
+        """So many parts for each context, but one for the second, and with a graph's padding."""
+        lengths = pages.lengths.cpu().numpy()
+        lists = list_parts(lengths, np.where(np.arange(len(lengths)) == 1, 1, count))
+        parts, merges = (self.ints([*each.tolist(), [0, 0, 0]]) for each in lists)
+        return Splits(parts, merges if count > 1 else None)
 
     def check(self, got, expected):
         """Row by row, so that one wrong token cannot hide among right ones. Gives their errors."""

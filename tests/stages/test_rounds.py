@@ -172,10 +172,16 @@ def test_a_graph_that_splits_uneven_rows_is_as_near_to_transformers_as_no_graph(
         return mean(x for ids, [own] in pairs for x in oracle.logprob_errors(model, ids, own))
 
     rig = Rig(model, device="cuda:0", max_sequences=128, prefix_sharing=False, **settings)
-    graphs, launches = rig.decode.runner._graphs, []
+    graphs, split = rig.decode.runner._graphs, []
     load = graphs.load
-    graphs.load = lambda batch: launches.append(load(batch)) or launches[-1]
+
+    def watched_load(batch):
+        launch = load(batch)
+        split.append(launch is not None and bool(launch.inputs.kv[0].splits.merges.any()))
+        return launch
+
+    graphs.load = watched_load
     in_graphs = error(rig)
-    assert any(x and x.inputs is graphs._graphs[128, "uneven"][1] for x in launches)
+    assert any(split)
     graphs.load = lambda batch: None
     assert in_graphs < 1.5 * error(rig)

@@ -25,7 +25,7 @@ from model_runtime.kernels.attention.softmax_loop import (
     log2_scale,
     window_start,
 )
-from model_runtime.kernels.operands import FP8, TILE_ROWS, Pages, Tiles
+from model_runtime.kernels.operands import FP8, MOST_PARTS, TILE_ROWS, Pages, Splits, Tiles
 
 # Tokens of KV per iteration, warps, pipeline stages, and the programs that fit on a multiprocessor
 # beside one of prefill attention.
@@ -35,7 +35,7 @@ _WIDEST_TILING = (16, 4, 1, 2)
 _TILINGS = {64: (64, 2, 2, 4), 512: (16, 4, 2, 2)}  # for some head sizes, in 16 bits
 _FP8_TILINGS = {256: (32, 2, 2, 2), 512: (32, 2, 2, 2)}
 FIXED_FP8_STAGES = 2  # of steps that are twice as long
-_FEW_SPLITS, _MOST_SPLITS = 8, 32  # parts of a context, which `_merge` reads at once
+_MERGE_STEP, _MERGE_WARPS = 16, 2  # the parts that it reads at once
 _KEPT = tl.constexpr(2 * LANES.value)  # in fixed order, a head's totals and then its top
 
 
@@ -124,7 +124,14 @@ def _common_part(
             _keep(running, out_ptr, weight_ptr, sequence * H + head, real)
 
 
-@triton.jit(do_not_specialize=["pairs", "splits"])
+@triton.jit
+def _entry(list_ptr: tl.tensor, number: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Of `Splits`."""
+    at = list_ptr + 3 * number
+    return tl.load(at).to(tl.int64), tl.load(at + 1), tl.load(at + 2)
+
+
+@triton.jit(do_not_specialize=["sequences", "units"])
 def _decode(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -132,22 +139,24 @@ def _decode(
     lengths_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     blocks_ptr: tl.tensor,
-    out_ptr: tl.tensor,  # [S, H, splits, D]
-    weight_ptr: tl.tensor,  # [S, H, splits]: log2 of each part's weight; None for one part
+    parts_ptr: tl.tensor,
+    out_ptr: tl.tensor,  # [S, H, D]
+    sums_ptr: tl.tensor,  # [parts, H, D], for `_merge`; None without it, like the next
+    weight_ptr: tl.tensor,  # [parts, H]: log2 of each part's weight
     common_ptr: tl.tensor,  # this and the next two are _common_part's; None without tiles
     common_out_ptr: tl.tensor,
     common_weight_ptr: tl.tensor,
     counter_ptr: tl.tensor,  # of the units taken; None if each program does the one of its number
     sinks_ptr: tl.tensor,  # [H]; None without sinks
     q_stride: int,
-    pairs: int,  # of a sequence and a KV head, each with `splits` units of work
-    splits: int,
+    sequences: int,
+    units: int,  # of work: a part and a KV head
     scale: float,
     H: tl.constexpr,
     G: tl.constexpr,
     D: tl.constexpr,
     PAGE: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
+    STRIDE: tl.constexpr,  # of blocks
     WINDOW: tl.constexpr,
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
@@ -155,83 +164,100 @@ def _decode(
     FIXED_ORDER: tl.constexpr,
 ) -> None:
     unit = tl.program_id(0) if counter_ptr is None else tl.atomic_add(counter_ptr, 1, sem="relaxed")
-    while unit < pairs * splits:
-        split, sequence, group = unit // pairs, (unit % pairs // G).to(tl.int64), unit % G
-        length = tl.load(lengths_ptr + sequence)
-        common = 0
-        if common_ptr is not None:
-            common = _common_length(common_ptr + sequence, PAGE, STEP, FIXED_ORDER)
-        base, oldest = common, None
-        if WINDOW is not None:  # a row in a tile has not outgrown it
-            base += window_start(length - 1, WINDOW, STEP if FIXED_ORDER else min(STEP, PAGE))
-            oldest = length - WINDOW
-        span = tl.cdiv(length - base, splits * STEP) * STEP
-        start = base + split * span
-        end = tl.minimum(length, start + span)
+    while unit < units:
+        part, group = unit // G, unit % G
+        sequence, first_part, count = _entry(parts_ptr, part)
+        split = part - first_part
+        if FIXED_ORDER:  # the first part takes it all
+            count = tl.minimum(count, 1)
+        if (split < count) & (sequence < sequences):
+            length = tl.load(lengths_ptr + sequence)
+            common = 0
+            if common_ptr is not None:
+                common = _common_length(common_ptr + sequence, PAGE, STEP, FIXED_ORDER)
+            base, oldest = common, None
+            if WINDOW is not None:  # a row in a tile has not outgrown it
+                base += window_start(length - 1, WINDOW, STEP if FIXED_ORDER else min(STEP, PAGE))
+                oldest = length - WINDOW
+            span = tl.cdiv(length - base, count * STEP) * STEP
+            start = base + split * span
+            end = tl.minimum(length, start + span)
 
-        real = tl.arange(0, ROWS) < H // G
-        head = group * (H // G) + tl.arange(0, ROWS)
-        dim = tl.arange(0, D)[None, :]
-        q = tl.load(q_ptr + sequence * q_stride + head[:, None] * D + dim, real[:, None], 0.0)
-        running = begin(ROWS, D, FIXED_ORDER)
-        if common_ptr is not None:  # the first part goes on from the common one
-            resumed = tl.arange(0, ROWS) < tl.where((split == 0) & (common > 0), H // G, 0)
+            row, dim = tl.arange(0, ROWS), tl.arange(0, D)[None, :]
+            real, head = row < H // G, group * (H // G) + row
             own = sequence * H + head
-            running = _resume(common_out_ptr, common_weight_ptr, own, resumed, D, FIXED_ORDER)
-        k, v = k_ptr + group * PAGE * D, v_ptr + group * PAGE * D
-        table = blocks_ptr + tl.load(starts_ptr + sequence)
-        if TRANSPOSED and FIXED_ORDER:
-            running = attend_fp8_in_fixed_order(
-                q, running, k, v, table, start, end, oldest, scale, BLOCK_STRIDE, D, PAGE, STEP
-            )
-        elif TRANSPOSED:
-            running = attend_fp8(
-                q, running, k, v, table, start, end, oldest, scale, BLOCK_STRIDE, D, PAGE, STEP
-            )
-        else:
-            last = tl.zeros((ROWS,), tl.int32) + end - 1
-            first = None if WINDOW is None else tl.zeros((ROWS,), tl.int32) + oldest
-            running = attend(
-                q, running, k, v, table, start, end, last, first, scale, BLOCK_STRIDE, D, PAGE, STEP
-            )
-        running = finish(running)
-        if sinks_ptr is not None:
-            in_first_part = tl.arange(0, ROWS) < tl.where(split == 0, H // G, 0)
-            running = add_sinks(running, sinks_ptr + head, in_first_part)
-        sums, top, total = running
+            q = tl.load(q_ptr + sequence * q_stride + head[:, None] * D + dim, real[:, None], 0.0)
+            running = begin(ROWS, D, FIXED_ORDER)
+            if common_ptr is not None:  # the first part goes on from the common one
+                resumed = row < tl.where((split == 0) & (common > 0), H // G, 0)
+                running = _resume(common_out_ptr, common_weight_ptr, own, resumed, D, FIXED_ORDER)
+            k, v = k_ptr + group * PAGE * D, v_ptr + group * PAGE * D
+            table = blocks_ptr + tl.load(starts_ptr + sequence)
+            if TRANSPOSED and FIXED_ORDER:
+                running = attend_fp8_in_fixed_order(
+                    q, running, k, v, table, start, end, oldest, scale, STRIDE, D, PAGE, STEP
+                )
+            elif TRANSPOSED:
+                running = attend_fp8(
+                    q, running, k, v, table, start, end, oldest, scale, STRIDE, D, PAGE, STEP
+                )
+            else:
+                last = tl.zeros((ROWS,), tl.int32) + end - 1
+                first = None if WINDOW is None else tl.zeros((ROWS,), tl.int32) + oldest
+                running = attend(
+                    q, running, k, v, table, start, end, last, first, scale, STRIDE, D, PAGE, STEP
+                )
+            running = finish(running)
+            if sinks_ptr is not None:
+                in_first_part = row < tl.where(split == 0, H // G, 0)
+                running = add_sinks(running, sinks_ptr + head, in_first_part)
+            sums, top, total = running
 
-        total = tl.maximum(total, 1e-30)  # an empty part gives zeros, with no weight
-        part = (sequence * H + head) * splits + split
-        tl.store(out_ptr + part[:, None] * D + dim, sums / total[:, None], real[:, None])
-        if weight_ptr is not None:
-            tl.store(weight_ptr + part, top + tl.log2(total), real)
+            total = tl.maximum(total, 1e-30)  # an empty part gives zeros, with no weight
+            sums /= total[:, None]
+            if sums_ptr is None or count == 1:
+                tl.store(out_ptr + own[:, None] * D + dim, sums, real[:, None])
+            else:
+                kept = part.to(tl.int64) * H + head
+                tl.store(sums_ptr + kept[:, None] * D + dim, sums, real[:, None])
+                tl.store(weight_ptr + kept, top + tl.log2(total), real)
         # A constant lets the compiler drop the loop.
         unit = 2**31 - 1 if counter_ptr is None else tl.atomic_add(counter_ptr, 1, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["sequences"])
 def _merge(
-    parts_ptr: tl.tensor,
+    merges_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    splits: int,
+    sequences: int,
+    H: tl.constexpr,
     D: tl.constexpr,
-    WIDTH: tl.constexpr,
+    MOST: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    head = tl.program_id(0).to(tl.int64)
-    split, dim = tl.arange(0, WIDTH), tl.arange(0, D)
-    part, real = head * splits + split, split < splits
-    log_weights = tl.load(weight_ptr + part, real, -float("inf"))
-    weights = tl.exp2(log_weights - tl.max(log_weights))
-    parts = tl.load(parts_ptr + part[:, None] * D + dim[None, :], real[:, None], 0.0)
-    tl.store(out_ptr + head * D + dim, tl.sum(parts * weights[:, None], 0) / tl.sum(weights))
+    sequence, first_part, count = _entry(merges_ptr, tl.program_id(0) // H)
+    if (count > 0) & (sequence < sequences):
+        head, dim = tl.program_id(0) % H, tl.arange(0, D)
+        first = first_part.to(tl.int64) * H + head
+        every = tl.arange(0, MOST)
+        log_weights = tl.load(weight_ptr + first + every * H, every < count, -float("inf"))
+        top, sums = tl.max(log_weights), tl.zeros((D,), tl.float32)
+        for done in range(0, count, STEP):
+            split = done + tl.arange(0, STEP)[:, None]
+            kept, real = first + split * H, split < count
+            weights = tl.exp2(tl.load(weight_ptr + kept, real, -float("inf")) - top)
+            sums += tl.sum(tl.load(sums_ptr + kept * D + dim[None, :], real, 0.0) * weights, 0)
+        total = tl.sum(tl.exp2(log_weights - top))
+        tl.store(out_ptr + (sequence * H + head) * D + dim, sums / total)
 
 
 def decode_attention(
     q: Tensor,
     cache: Tensor,
     pages: Pages,
-    splits: int,
+    splits: Splits,
     out: Tensor,
     tiles: Tiles | None = None,
     meanwhile: Callable[[], None] | None = None,
@@ -241,11 +267,11 @@ def decode_attention(
 ) -> None:
     sequences, heads, size = q.shape
     groups, page = cache.shape[2:4]
-    splits = 1 if fixed_order else min(splits, _MOST_SPLITS)
-    parts, weights = out, None
-    if splits > 1:
-        parts = q.new_empty((sequences, heads, splits, size), dtype=torch.float32)
-        weights = parts.new_empty(parts.shape[:3])
+    parts, merges = splits.parts.shape[0], None if fixed_order else splits.merges
+    unmerged: tuple[Tensor | None, ...] = (None, None)
+    if merges is not None:
+        sums = q.new_empty((parts, heads, size), dtype=torch.float32)
+        unmerged = (sums, sums.new_empty(parts, heads))
     common: tuple[Tensor | None, ...] = (None, None, None)
     if tiles is not None:
         sums = q.new_empty(q.shape, dtype=torch.float32)
@@ -274,7 +300,7 @@ def decode_attention(
             ROWS=tile_rows,
             FIXED_ORDER=fixed_order,
             num_warps=8 if size > 256 else 4,
-            num_stages=1 if is_widest(q) else 2,
+            num_stages=1 if is_widest(q) else 3 if size <= 128 and q.itemsize == 2 else 2,
         )
     transposed = cache.dtype == FP8
     if fixed_order:  # see `even_first` and `attend_fp8_in_fixed_order`
@@ -291,20 +317,21 @@ def decode_attention(
             cache[0],
             cache[1],
             *pages,
-            parts,
-            weights,
+            splits.parts,
+            out,
+            *unmerged,
             *common,
             counter,
             sinks,
             q_stride=q.stride(0),
-            pairs=sequences * groups,
-            splits=splits,
+            sequences=sequences,
+            units=parts * groups,
             scale=log2_scale(size),
             H=heads,
             G=groups,
             D=size,
             PAGE=page,
-            BLOCK_STRIDE=cache.stride(1),
+            STRIDE=cache.stride(1),
             WINDOW=window,
             STEP=step,
             ROWS=rows,
@@ -317,13 +344,14 @@ def decode_attention(
     if meanwhile is not None and size <= 128:  # wider heads' prefill leaves no room beside it
         overlap(launch, density, meanwhile, q.device)
     else:
-        launch(sequences * groups * splits, None)
+        launch(parts * groups, None)
         if meanwhile is not None:
             meanwhile()
-    if splits > 1:
-        # Many rows have few parts each, and their merging must take little of the GPU.
-        width, merging = (_FEW_SPLITS, 1) if splits <= _FEW_SPLITS else (_MOST_SPLITS, 4)
-        _merge[(sequences * heads,)](parts, weights, out, splits, size, width, num_warps=merging)
+    if merges is not None:
+        shape = heads, size, MOST_PARTS, _MERGE_STEP
+        _merge[(merges.shape[0] * heads,)](
+            merges, *unmerged, out, sequences, *shape, num_warps=_MERGE_WARPS
+        )
 
 
 def _tiling(q: Tensor, page: int, rows: int, transposed: bool) -> tuple[int, int, int, int]:

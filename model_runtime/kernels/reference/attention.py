@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from model_runtime.kernels.operands import FP8, FP8_MAX, Flat, Pages, Tiles
+from model_runtime.kernels.operands import FP8, FP8_MAX, Flat, Pages, Splits, Tiles
 from model_runtime.kernels.reference.padded_reads import padded_reads
 from model_runtime.kernels.reference.pointwise import rms_norm
 
@@ -87,7 +87,7 @@ def decode_attention(
     q: Tensor,
     cache: Tensor,
     pages: Pages,
-    splits: int,
+    splits: Splits,
     out: Tensor,
     tiles: Tiles | None = None,
     meanwhile: Callable[[], None] | None = None,
@@ -96,9 +96,9 @@ def decode_attention(
 ) -> None:
     """Attention of each sequence's last token, q [S, H, D], into `out` of the same shape.
 
-    `splits` is how many parts a kernel should cut each context into, and `tiles` what it need
-    read only once. Neither changes the result. `meanwhile` queues independent work, which a kernel
-    should run beside its own.
+    `splits` is how a kernel should cut the contexts, and may list more sequences than q has.
+    `tiles` is what it need read only once. Neither changes the result. `meanwhile` queues
+    independent work, which a kernel should run beside its own.
     """
     if meanwhile is not None:
         meanwhile()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from model_runtime.kernels.operands import DeltaWeights, Flat, Pages, Segments, Tiles
+from model_runtime.kernels.operands import DeltaWeights, Flat, Pages, Segments, Splits, Tiles
 from model_runtime.kernels.reference import delta_rule
 from model_runtime.kernels.reference.attention import each_chunk, softmax
 
@@ -33,7 +33,7 @@ def decode_attention(
     q: Tensor,
     cache: Tensor,
     pages: Pages,
-    splits: int,
+    splits: Splits,
     out: Tensor,
     tiles: Tiles | None = None,
     meanwhile: Callable[[], None] | None = None,

@@ -19,6 +19,7 @@ from model_runtime.kernels.operands import (
     Quantized,
     Routing,
     Segments,
+    Splits,
     Tiles,
 )
 from model_runtime.kernels.products.four_bit_product import reorder
@@ -54,6 +55,10 @@ def _paged(dtype, kv, size, page, group):
     return empty(dtype, 16, 2 * group, size), empty(kv, 2, 4, 2, page, size), pages
 
 
+def _splits(split):
+    return Splits(ints(16, 3), ints(4, 3) if split else None)
+
+
 def rope(dtype, kv, size, page, group, turning=None):
     _, cache, _ = _paged(dtype, kv, size, page, group)
     qkv, norm = empty(dtype, 16, 2 * group + 4, size), empty(dtype, size)
@@ -61,12 +66,12 @@ def rope(dtype, kv, size, page, group, turning=None):
     KERNELS.rope_and_store(qkv, cos_sin, ints(16), ints(16), cache, (norm, norm), 1e-6)
 
 
-def decode(*shape, splits=1, tiled=False, overlaps=False):
+def decode(*shape, split=False, tiled=False, overlaps=False):
     q, cache, pages = _paged(*shape)
     tiles = Tiles(ints(8, 2), ints(16)) if tiled else None
     meanwhile = (lambda: None) if overlaps else None
     with patch.object(decode_attention, "overlap", lambda launch, *_: launch(1, ints(1))):
-        KERNELS.decode_attention(q, cache, pages, splits, q, tiles, meanwhile)
+        KERNELS.decode_attention(q, cache, pages, _splits(split), q, tiles, meanwhile)
 
 
 def prefill(*shape, flat=False, window=None, images=False):
@@ -82,7 +87,7 @@ def fixed_order(*shape, flat=False, window=None):
     tiles, layout = Tiles(ints(8, 2), ints(16)), Flat(ints(16), ints(16)) if flat else None
     options = {"window": window, "sinks": window and q[0, :, 0]}
     if not flat:
-        FIXED.decode_attention(q, cache, pages, 1, q, tiles, **options)
+        FIXED.decode_attention(q, cache, pages, _splits(True), q, tiles, **options)
     FIXED.prefill_attention(q, cache, pages, ints(17), q, layout, **options)
 
 
@@ -103,7 +108,7 @@ def windowed(*shape):
     """With sinks too, and the norm of V."""
     q, cache, pages = _paged(*shape)
     sinks, tiles = empty(q.dtype, q.shape[1]), Tiles(ints(8, 2), ints(16))
-    KERNELS.decode_attention(q, cache, pages, 2, q, tiles, window=1024, sinks=sinks)
+    KERNELS.decode_attention(q, cache, pages, _splits(True), q, tiles, window=1024, sinks=sinks)
     KERNELS.prefill_attention(q, cache, pages, ints(17), q, window=1024, sinks=sinks)
     for own in (cache, None):
         KERNELS.rope_and_store(
@@ -113,7 +118,7 @@ def windowed(*shape):
 
 def attention(*shape):
     """Every kernel that attends to the paged cache."""
-    decode(*shape, splits=2, tiled=True)
+    decode(*shape, split=True, tiled=True)
     prefill(*shape)
     probe(*shape)
     sparse(*shape)

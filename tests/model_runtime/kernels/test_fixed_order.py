@@ -72,7 +72,10 @@ class Sequence:
         tiles = Tiles(ints([[0, rows]]), ints([common] * rows)) if common else None
         pages = Pages(ints([position + 1] * rows), ints([0] * rows), pages.blocks)
         q, out = self.q[[position] * rows], expected.new_empty(rows, *expected.shape[1:])
-        self.kernels.decode_attention(q, cache, pages, 2, out, tiles, meanwhile, **self.options)
+        splits = self.make.splits(pages, 2)
+        self.kernels.decode_attention(
+            q, cache, pages, splits, out, tiles, meanwhile, **self.options
+        )
         return out[-1]
 
     def disagreements(self):

@@ -86,11 +86,11 @@ def test_rope_and_store(make, heads, groups, size, page, normed):
 @matrix(
     *(
         (shape, splits, False)
-        for shape, splits in zip([*SHAPES, WIDEST], [1, 3, 9, 3], strict=True)
+        for shape, splits in zip([*SHAPES, WIDEST], [1, 3, 19, 3], strict=True)
     ),
     *((shape, splits, True) for shape, splits in zip([*SHAPES, WIDEST], [3, 1, 3, 1], strict=True)),
     shape=[*SHAPES, WIDEST],
-    splits=[1, 3, 9],
+    splits=[1, 3, 19],
     fp8=[False, True],
 )
 def test_decode_attention(make, shape, splits, fp8):
@@ -101,10 +101,19 @@ def test_decode_attention(make, shape, splits, fp8):
     cache = cache.to(FP8) if fp8 else cache
     q = make.randn(len(lengths) + 1, heads + 2 * groups, size)[:, :heads]
     got, expected = q.new_full(q.shape, torch.nan), torch.empty(q.shape, device=make.device)
-    KERNELS.decode_attention(q, cache, pages, splits, got)
-    REFERENCE.decode_attention(q.float(), cache.float(), pages, splits, expected)
+    KERNELS.decode_attention(q, cache, pages, make.splits(pages, splits), got)
+    REFERENCE.decode_attention(q.float(), cache.float(), pages, None, expected)
     make.check(got[:-1], expected[:-1])
     assert not got[-1].any()  # padding
+
+
+def test_decode_attention_leaves_out_listed_sequences_that_have_no_query(make):
+    cache, pages = make.paged([70, 40, 300, 200], 2, 64, 32)
+    q, out = make.randn(4, 4, 64), make.randn(4, 4, 64)
+    expected, rows = out.float().clone(), pages.part(slice(2))
+    KERNELS.decode_attention(q[:2], cache, rows, make.splits(pages, 2), out[:2])
+    REFERENCE.decode_attention(q[:2].float(), cache.float(), rows, None, expected[:2])
+    make.check(out, expected)
 
 
 @pytest.mark.parametrize(("heads", "groups", "size", "page"), [*SHAPES, WIDEST])
@@ -145,7 +154,7 @@ def test_the_decode_reference_keeps_large_scores_exact(dtype):
     cache[0] += bias
     q, expected = make.randn(1, 8, 64) + bias, torch.empty(1, 8, 64)
     REFERENCE.prefill_attention(q.float(), cache.float(), pages, make.ints([0, 1]), expected)
-    REFERENCE.decode_attention(q, cache, pages, 1, got := torch.empty_like(q))
+    REFERENCE.decode_attention(q, cache, pages, make.splits(pages), got := torch.empty_like(q))
     make.check(got, expected)
 
 
@@ -163,7 +172,7 @@ def test_the_decode_reference_follows_tables_that_change_in_place(monkeypatch, k
     ):
         change()
         REFERENCE.prefill_attention(q, cache, pages, make.ints(range(6)), expected)
-        REFERENCE.decode_attention(q, cache, pages, 1, got)
+        REFERENCE.decode_attention(q, cache, pages, make.splits(pages), got)
         make.check(got, expected)
 
 
@@ -183,9 +192,11 @@ def test_decode_attention_beside_other_work(make, monkeypatch, splits, fp8):
     cache, q = cache.to(FP8) if fp8 else cache, make.randn(len(lengths), 8, 128)
     got, expected = torch.full_like(q, torch.nan), torch.empty(q.shape, device=make.device)
     calls = []
-    KERNELS.decode_attention(q, cache, pages, splits, got, None, lambda: calls.append("kernel"))
+    KERNELS.decode_attention(
+        q, cache, pages, make.splits(pages, splits), got, None, lambda: calls.append("kernel")
+    )
     REFERENCE.decode_attention(
-        q.float(), cache.float(), pages, splits, expected, None, lambda: calls.append("reference")
+        q.float(), cache.float(), pages, None, expected, None, lambda: calls.append("reference")
     )
     make.check(got, expected)
     assert calls == ["kernel", "reference"]
@@ -250,7 +261,7 @@ def test_what_an_earlier_sequence_left_in_a_block_is_ignored(make, fp8):
         KERNELS.prefill_attention(q, cache, pages, starts, got, flat)
         make.check(got, expected)
     for kernels in (KERNELS, REFERENCE):
-        kernels.decode_attention(q[-1:], cache, pages, 1, got[:1])
+        kernels.decode_attention(q[-1:], cache, pages, make.splits(pages), got[:1])
         make.check(got[:1], expected[-1:])
 
 
@@ -272,7 +283,7 @@ def test_a_layer_of_the_pool_may_pass_two_billion_elements():
         pages = Pages(make.ints([9]), make.ints([0]), make.ints([block]))
         out = q.new_empty(10, 8, 128)
         kernels.prefill_attention(q, pool, pages, make.ints([0, 9]), out[:9])
-        kernels.decode_attention(q[8:], pool, pages, 1, out[9:])
+        kernels.decode_attention(q[8:], pool, pages, make.splits(pages), out[9:])
         results.append(out)
     make.check(results[1], results[0])
 
@@ -337,8 +348,8 @@ def test_decode_attention_over_shared_prefixes(make, shape, splits, fp8):
             pages.blocks[start : start + len(shared)] = shared
     q = make.randn(len(lengths), heads + 2 * groups, size)[:, :heads]
     got, expected = q.new_full(q.shape, torch.nan), torch.empty(q.shape, device=make.device)
-    KERNELS.decode_attention(q, cache, pages, splits, got, tiles)
-    REFERENCE.decode_attention(q.float(), cache.float(), pages, splits, expected, tiles)
+    KERNELS.decode_attention(q, cache, pages, make.splits(pages, splits), got, tiles)
+    REFERENCE.decode_attention(q.float(), cache.float(), pages, None, expected, tiles)
     make.check(got, expected)
 
 
@@ -400,5 +411,5 @@ def test_attention_over_fp8_kv(make):
     for kernels, x in ((KERNELS, q), (REFERENCE, q.float())):
         results.append(out := torch.empty_like(x))
         kernels.prefill_attention(x[:100], cache, pages, starts, out[:100])
-        kernels.decode_attention(x[100:], cache, pages, 1, out[100:])
+        kernels.decode_attention(x[100:], cache, pages, make.splits(pages), out[100:])
     make.check(*results)

@@ -70,7 +70,9 @@ def test_decode_attention(make, heads, groups, size, page, window, sunk, splits,
     expected, cache = plain_attention(q, cache, pages, counts, window, sinks)
     for kernels in (KERNELS, REFERENCE):
         got = torch.full_like(q, torch.nan)
-        kernels.decode_attention(q, cache, pages, splits, got, window=window, sinks=sinks)
+        kernels.decode_attention(
+            q, cache, pages, make.splits(pages, splits), got, window=window, sinks=sinks
+        )
         make.check(got, expected)
 
 
@@ -143,7 +145,9 @@ def test_rows_in_a_tile_count_their_sink_once_beside_a_row_that_slides(make, spl
     q, sinks = make.randn(3, 4, 64), 3 * make.randn(4)
     expected, cache = plain_attention(q, cache, pages, [1, 1, 1], 128, sinks)
     got, tiles = torch.full_like(q, torch.nan), Tiles(make.ints([[0, 2]]), make.ints([64, 64, 0]))
-    KERNELS.decode_attention(q, cache, pages, splits, got, tiles, window=128, sinks=sinks)
+    KERNELS.decode_attention(
+        q, cache, pages, make.splits(pages, splits), got, tiles, window=128, sinks=sinks
+    )
     make.check(got, expected)
 
 

@@ -52,9 +52,11 @@ def without_cuda(monkeypatch):
     monkeypatch.setattr(piecewise, "_unowned", lambda tensor: tensor)
 
 
-def pools(heads=2, dtype=torch.float32):
+def pools(heads=2):
     shape = {"layers": 1, "blocks": 1, "block_size": PAGE, "head_size": 16}
-    return [single_pool(**shape, heads=range(heads), dtype=dtype, device=torch.device("cpu"))]
+    return [
+        single_pool(**shape, heads=range(heads), dtype=torch.float32, device=torch.device("cpu"))
+    ]
 
 
 def batch_of(lengths, chunk_sizes=(), shared=0, **rest):
@@ -75,9 +77,9 @@ def slot(row, position):
 class Decoder:
     """Its hidden states are what it read: token, position, slot, length, first block and prefix."""
 
-    def __init__(self, most_rows, heads=2, dtype=torch.float32):
+    def __init__(self, most_rows, heads=2):
         self._whole = {}
-        self.graphs = graphs.DecodeGraphs(self._forward, pools(heads, dtype), most_rows, capture)
+        self.graphs = graphs.DecodeGraphs(self._forward, pools(heads), most_rows, capture)
 
     def _forward(self, inputs):
         lengths, starts, blocks = inputs.kv[0].pages
@@ -186,35 +188,63 @@ def test_only_a_step_that_spares_enough_reads_takes_the_graph_with_tiles():
     assert tiles(8, shared=200) is None  # small graphs have no such twin
 
 
+def counts_in(launch):
+    """Each sequence's number of parts as the graph reads them, in the order in which they start."""
+    parts, merges = launch.inputs.kv[0].splits
+    listed = [entry for entry in parts.tolist() if entry[2]]
+    assert all(first <= at < first + count for at, (_, first, count) in enumerate(listed))
+    counts = {sequence: count for sequence, _, count in listed}
+    assert sum(counts.values()) == len(listed)
+    assert sorted(counts) == list(range(len(launch.inputs.tokens)))
+    merged = [] if merges is None else [entry for entry in merges.tolist() if entry[2]]
+    assert merged == [x for at, x in enumerate(listed) if x[1] == at and x[2] > 1]
+    return counts
+
+
 @pytest.mark.parametrize(
-    ("dtype", "expected"), [(torch.float32, [32, 4, 1, 1]), (torch.float8_e4m3fn, [128, 16, 4, 1])]
+    ("lengths", "counts"),
+    [
+        ([100_000], [64]),
+        ([1000, 128], [8, 1]),
+        ([4096] * 16, [8] * 16),
+        ([4096] * 128, [1] * 128),
+        ([9000] + [1000] * 127, [9] + [1] * 127),
+        ([4000] + [1000] * 319, [1] * 320),
+    ],
 )
-def test_a_graph_of_few_rows_splits_their_contexts_to_fill_the_gpu(dtype, expected):
-    decoder = Decoder(256, heads=8, dtype=dtype)
-    splits = [
-        decoder.graphs.load(batch_of([5] * rows)).inputs.kv[0].splits for rows in (2, 16, 64, 256)
-    ]
-    assert splits == expected
+def test_a_graph_splits_the_contexts_that_would_hold_the_others_up(lengths, counts):
+    found = counts_in(Decoder(320, heads=8).graphs.load(batch_of(lengths)))
+    assert [found[row] for row in range(len(lengths))] == counts
 
 
-@pytest.mark.parametrize(("dtype", "expected"), [(torch.float32, 1), (torch.float8_e4m3fn, 4)])
-def test_uneven_rows_in_fp8_get_a_graph_with_more_splits(dtype, expected):
-    load = Decoder(256, heads=8, dtype=dtype).graphs.load
+def test_the_longest_parts_start_first_and_equal_ones_keep_their_order():
+    launch = Decoder(8, heads=8).graphs.load(batch_of([50, 120, 50, 200, 7]))
+    assert list(counts_in(launch)) == [1, 3, 0, 2, 4, 5, 6, 7]
 
-    def splits(lengths):
-        return load(batch_of(lengths)).inputs.kv[0].splits
 
-    assert splits([4000] + [1500] * 127) == expected
-    assert splits([3000] + [1500] * 127) == splits([1000] + [10] * 127) == 1
+@pytest.mark.parametrize("heads", [1, 3, 8, 40])
+def test_a_graph_has_room_for_the_parts_of_any_batch(heads):
+    load, chance = Decoder(512, heads).graphs.load, np.random.default_rng(0)
+    for _ in range(100):
+        rows, spread = int(2 ** chance.uniform(0, 9)), chance.choice([0.001, 0.3, 1.5])
+        lengths = (2 ** chance.uniform(5, 12) * chance.lognormal(0, spread, rows)).clip(1, 8192)
+        assert len(counts_in(load(batch_of(lengths.astype(int).tolist())))) >= rows
+
+
+def test_a_shared_prefix_is_split_only_where_no_tile_reads_it():
+    load = Decoder(16, heads=8).graphs.load
+    counts = [counts_in(load(batch_of([4096 + 9] * rows, shared=256)))[0] for rows in (8, 16)]
+    assert counts == [16, 1]
 
 
 @pytest.mark.parametrize("heads", [1, 8])
-def test_every_rank_leaves_a_lopsided_step_without_a_graph(heads):
-    load = Decoder(16, heads).graphs.load
-    assert load(batch_of([8192] + [10] * 15))
-    assert not load(batch_of([8193] + [10] * 15))
-    assert load(batch_of([20000] + [4000] * 15))  # four times the mean
-    assert not load(batch_of([20001] + [3999] * 15))
+def test_every_rank_leaves_a_large_lopsided_step_without_a_graph(heads):
+    load = Decoder(320, heads).graphs.load
+    assert load(batch_of([8192] + [10] * 299))
+    assert not load(batch_of([8193] + [10] * 299))
+    assert load(batch_of([11960] + [2960] * 299))  # four times the mean
+    assert not load(batch_of([11961] + [2960] * 299))
+    assert counts_in(load(batch_of([100_000] + [10] * 255)))[0] == 64
 
 
 def test_steps_that_a_decode_graph_cannot_run_get_none():

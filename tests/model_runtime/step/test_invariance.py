@@ -51,8 +51,9 @@ def like_hopper(tensor_cores, monkeypatch):
     monkeypatch.setattr(plain_product, "multiprocessors", lambda _: 2)
     monkeypatch.setattr(runner.Runner, "_compile_kernels", capture_graphs)
     monkeypatch.setattr(graphs, "side_stream", nullcontext)
-    monkeypatch.setattr(graphs, "_LEAST_TILED", 2)
-    monkeypatch.setattr(graphs, "_WORTH_TILES", 1)
+    monkeypatch.setattr(graphs, "LEAST_TILED", 2)
+    monkeypatch.setattr(inputs, "LEAST_TILED", 2)
+    monkeypatch.setattr(inputs, "_WORTH_TILES", 1)
     monkeypatch.setattr(inputs, "WORTH_FLAT", 20)
     monkeypatch.setattr(invariance, "_GPU_LENGTH", 35)
 

@@ -1,0 +1,55 @@
+"""Shares out decode attention's work, so that no program is left to run alone at the end.
+
+Long contexts are cut into parts, and the longest parts start first.
+"""
+
+import numpy as np
+
+from model_runtime.cache.pool import KvPool
+from model_runtime.kernels.operands import MOST_PARTS
+from model_runtime.step.shared_prefixes import Ints
+
+# No part is longer than an even share for so many programs, which is about what runs at once.
+_PROGRAMS, _WIDE_HEAD_PROGRAMS = 1024, 512
+_SHORTEST_PART = 128  # tokens: a shorter one would save less than merging it costs
+# Beyond so many rows of eight KV heads, the order alone evens out the work. A graph then has no
+# kernel that merges.
+MOST_SPLIT_ROWS = 256
+
+
+def _shares(pool: KvPool) -> int:
+    programs = _PROGRAMS if pool.data.shape[-1] <= 128 else _WIDE_HEAD_PROGRAMS
+    return max(programs // max(len(pool.heads), 1), 1)
+
+
+def count_parts(contexts: Ints, pool: KvPool) -> Ints:
+    longest = max(-(-int(contexts.sum()) // _shares(pool)), _SHORTEST_PART)
+    counts: Ints = (-(-contexts // longest)).clip(1, MOST_PARTS)
+    return counts
+
+
+def list_parts(contexts: Ints, counts: Ints) -> tuple[Ints, Ints]:
+    """The fields of `Splits`."""
+    order = np.argsort(-(contexts // counts), kind="stable")
+    counts = counts[order]
+    firsts, split = counts.cumsum() - counts, counts > 1
+    parts = np.repeat(np.stack([order, firsts, counts], 1), counts, 0)
+    return parts, parts[firsts[split]]
+
+
+def graph_parts(contexts: Ints, pool: KvPool) -> tuple[Ints, Ints]:
+    """Like `list_parts`, but padded to the most that any batch of as many rows could have."""
+    rows, shares = len(contexts), _shares(pool)
+    is_crowded = rows * min(len(pool.heads), 8) > MOST_SPLIT_ROWS * 8
+    if is_crowded or (pool.window and pool.window <= _SHORTEST_PART):
+        return list_parts(contexts, np.ones_like(contexts))
+    parts, merges = list_parts(contexts, count_parts(contexts, pool))
+    # Only a row's last part can be less than a share.
+    most_parts = min(rows + shares, rows * MOST_PARTS)
+    return _padded(parts, most_parts), _padded(merges, min(rows, shares))
+
+
+def _padded(entries: Ints, room: int) -> Ints:
+    padded = np.zeros((room, 3), entries.dtype)
+    padded[: len(entries)] = entries
+    return padded
