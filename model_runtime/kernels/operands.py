@@ -10,7 +10,6 @@ from model_specs.spec import DeltaNetSpec
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 TILE_ROWS = 16
-MOST_PARTS = 64  # of a context that decode attention splits
 FLAT_PIECE = 64
 FEWEST_FP8_ROWS = 64  # Hopper takes a lower tile with an instruction that rounds in another way
 FEW_TOKENS = 64  # up to which a step has kernels of its own, on Hopper in FP8

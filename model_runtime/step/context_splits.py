@@ -6,25 +6,30 @@ Long contexts are cut into parts, and the longest parts start first.
 import numpy as np
 
 from model_runtime.cache.pool import KvPool
-from model_runtime.kernels.operands import MOST_PARTS
+from model_runtime.kernels.operands import FP8
 from model_runtime.step.shared_prefixes import Ints
 
 # No part is longer than an even share for so many programs, which is about what runs at once.
-_PROGRAMS, _WIDE_HEAD_PROGRAMS = 1024, 512
+# Those for FP8 and narrow heads have a single warp.
+_PROGRAMS, _SMALL_PROGRAMS = 512, 1024
 _SHORTEST_PART = 128  # tokens: a shorter one would save less than merging it costs
-# Beyond so many rows of eight KV heads, the order alone evens out the work. A graph then has no
-# kernel that merges.
-MOST_SPLIT_ROWS = 256
+_MOST_PARTS = 64
+# Once the rows give twice that many programs, their order alone evens out the work, and a graph
+# splits nothing. At most eight heads count, so every rank's graphs split up to so many rows.
+ALWAYS_SPLIT_ROWS = 2 * _PROGRAMS // 8
+
+
+def _programs(pool: KvPool) -> int:
+    return _SMALL_PROGRAMS if pool.data.dtype == FP8 and pool.data.shape[-1] <= 128 else _PROGRAMS
 
 
 def _shares(pool: KvPool) -> int:
-    programs = _PROGRAMS if pool.data.shape[-1] <= 128 else _WIDE_HEAD_PROGRAMS
-    return max(programs // max(len(pool.heads), 1), 1)
+    return max(_programs(pool) // max(len(pool.heads), 1), 1)
 
 
 def count_parts(contexts: Ints, pool: KvPool) -> Ints:
     longest = max(-(-int(contexts.sum()) // _shares(pool)), _SHORTEST_PART)
-    counts: Ints = (-(-contexts // longest)).clip(1, MOST_PARTS)
+    counts: Ints = (-(-contexts // longest)).clip(1, _MOST_PARTS)
     return counts
 
 
@@ -40,12 +45,12 @@ def list_parts(contexts: Ints, counts: Ints) -> tuple[Ints, Ints]:
 def graph_parts(contexts: Ints, pool: KvPool) -> tuple[Ints, Ints]:
     """Like `list_parts`, but padded to the most that any batch of as many rows could have."""
     rows, shares = len(contexts), _shares(pool)
-    is_crowded = rows * min(len(pool.heads), 8) > MOST_SPLIT_ROWS * 8
+    is_crowded = rows * min(len(pool.heads), 8) > 2 * _programs(pool)
     if is_crowded or (pool.window and pool.window <= _SHORTEST_PART):
         return list_parts(contexts, np.ones_like(contexts))
     parts, merges = list_parts(contexts, count_parts(contexts, pool))
     # Only a row's last part can be less than a share.
-    most_parts = min(rows + shares, rows * MOST_PARTS)
+    most_parts = min(rows + shares, rows * _MOST_PARTS)
     return _padded(parts, most_parts), _padded(merges, min(rows, shares))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from model_runtime.cache.pool import KvPool
 from model_runtime.step.batch import Batch
 from model_runtime.step.capture import Capture, side_stream
-from model_runtime.step.context_splits import MOST_SPLIT_ROWS
+from model_runtime.step.context_splits import ALWAYS_SPLIT_ROWS
 from model_runtime.step.inputs import LEAST_TILED, Inputs, Launch, PackedBatch
 
 # The sizes between 192 and 512 that are left out fit cuBLAS's tiles so badly that the next one
@@ -59,7 +59,7 @@ class DecodeGraphs:
         # One very long context among short ones must be split, which a large graph may not do.
         # Every rank must decide alike, whatever its heads: padding changes the collectives' sizes.
         longest, total = max(batch.lengths), sum(batch.lengths)
-        lopsided = size > MOST_SPLIT_ROWS and longest > max(8192, 4 * total // rows)
+        lopsided = size > ALWAYS_SPLIT_ROWS and longest > max(8192, 4 * total // rows)
         if lopsided or len(packed.array) > _BUFFER_INTS:
             return None
         source = torch.from_numpy(packed.array).pin_memory()

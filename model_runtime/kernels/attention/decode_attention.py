@@ -25,7 +25,7 @@ from model_runtime.kernels.attention.softmax_loop import (
     log2_scale,
     window_start,
 )
-from model_runtime.kernels.operands import FP8, MOST_PARTS, TILE_ROWS, Pages, Splits, Tiles
+from model_runtime.kernels.operands import FP8, TILE_ROWS, Pages, Splits, Tiles
 
 # Tokens of KV per iteration, warps, pipeline stages, and the programs that fit on a multiprocessor
 # beside one of prefill attention.
@@ -35,7 +35,7 @@ _WIDEST_TILING = (16, 4, 1, 2)
 _TILINGS = {64: (64, 2, 2, 4), 512: (16, 4, 2, 2)}  # for some head sizes, in 16 bits
 _FP8_TILINGS = {256: (32, 2, 2, 2), 512: (32, 2, 2, 2)}
 FIXED_FP8_STAGES = 2  # of steps that are twice as long
-_MERGE_STEP, _MERGE_WARPS = 16, 2  # the parts that it reads at once
+FEW_MERGES = 16  # so few contexts are in many parts each, and more are in few
 _KEPT = tl.constexpr(2 * LANES.value)  # in fixed order, a head's totals and then its top
 
 
@@ -234,22 +234,22 @@ def _merge(
     sequences: int,
     H: tl.constexpr,
     D: tl.constexpr,
-    MOST: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     sequence, first_part, count = _entry(merges_ptr, tl.program_id(0) // H)
     if (count > 0) & (sequence < sequences):
         head, dim = tl.program_id(0) % H, tl.arange(0, D)
         first = first_part.to(tl.int64) * H + head
-        every = tl.arange(0, MOST)
-        log_weights = tl.load(weight_ptr + first + every * H, every < count, -float("inf"))
-        top, sums = tl.max(log_weights), tl.zeros((D,), tl.float32)
+        sums, top, total = tl.zeros((D,), tl.float32), -1e30, 0.0
         for done in range(0, count, STEP):
-            split = done + tl.arange(0, STEP)[:, None]
+            split = done + tl.arange(0, STEP)
             kept, real = first + split * H, split < count
-            weights = tl.exp2(tl.load(weight_ptr + kept, real, -float("inf")) - top)
-            sums += tl.sum(tl.load(sums_ptr + kept * D + dim[None, :], real, 0.0) * weights, 0)
-        total = tl.sum(tl.exp2(log_weights - top))
+            log_weights = tl.load(weight_ptr + kept, real, -float("inf"))
+            parts = tl.load(sums_ptr + kept[:, None] * D + dim[None, :], real[:, None], 0.0)
+            new_top = tl.maximum(top, tl.max(log_weights))
+            weights, fade = tl.exp2(log_weights - new_top), tl.exp2(top - new_top)
+            sums = sums * fade + tl.sum(parts * weights[:, None], 0)
+            top, total = new_top, total * fade + tl.sum(weights)
         tl.store(out_ptr + (sequence * H + head) * D + dim, sums / total)
 
 
@@ -348,9 +348,9 @@ def decode_attention(
         if meanwhile is not None:
             meanwhile()
     if merges is not None:
-        shape = heads, size, MOST_PARTS, _MERGE_STEP
+        at_once, merging = (32, 4) if merges.shape[0] <= FEW_MERGES else (8, 1)
         _merge[(merges.shape[0] * heads,)](
-            merges, *unmerged, out, sequences, *shape, num_warps=_MERGE_WARPS
+            merges, *unmerged, out, sequences, heads, size, at_once, num_warps=merging
         )
 
 

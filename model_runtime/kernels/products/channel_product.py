@@ -20,7 +20,8 @@ from model_runtime.kernels.early_launch import prefetch, starts_early, take_turn
 from model_runtime.kernels.gpu import multiprocessors
 from model_runtime.kernels.operands import Quantized
 
-_SHARED_BYTES, _MOST_STAGES = 216 << 10, 8  # of a multiprocessor, less what programs need besides
+_SHARED_BYTES = 216 << 10  # of a multiprocessor, less what programs need besides
+_DEEPEST = 1536  # inputs in the pipeline
 _PREFETCH_BYTES = 8 << 20  # about what memory delivers while the kernel before it runs
 
 
@@ -87,8 +88,9 @@ def choose_tiling(outputs: int, inputs: int, rows: int, device: torch.device) ->
     height = 128 if outputs >= 128 * enough else 64
     fold = 2 if outputs < 64 * enough and inputs % 32 == 0 else 1
     side_by_side = -(-outputs * fold // (height * processors))
-    stages = _SHARED_BYTES // (side_by_side * (height + rows * fold) * 128)
-    return Tiling(height, fold, 128, min(max(stages, 3), _MOST_STAGES), _PREFETCH_BYTES)
+    depth = min(_SHARED_BYTES // (side_by_side * (height + rows * fold)), _DEEPEST)
+    step = 256 if depth >= 3 * 256 else 128
+    return Tiling(height, fold, step, max(depth // step, 3), _PREFETCH_BYTES)
 
 
 def tile_rows(tokens: int) -> int:

@@ -86,11 +86,11 @@ def test_rope_and_store(make, heads, groups, size, page, normed):
 @matrix(
     *(
         (shape, splits, False)
-        for shape, splits in zip([*SHAPES, WIDEST], [1, 3, 19, 3], strict=True)
+        for shape, splits in zip([*SHAPES, WIDEST], [1, 3, 37, 3], strict=True)
     ),
     *((shape, splits, True) for shape, splits in zip([*SHAPES, WIDEST], [3, 1, 3, 1], strict=True)),
     shape=[*SHAPES, WIDEST],
-    splits=[1, 3, 19],
+    splits=[1, 3, 37],
     fp8=[False, True],
 )
 def test_decode_attention(make, shape, splits, fp8):

@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from model_runtime.cache.pool import StatePool, single_pool
+from model_runtime.kernels.operands import FP8
 from model_runtime.step import graphs, piecewise
 from model_runtime.step.batch import Batch, Scoring, Segment
 from model_runtime.step.capture import capture
@@ -52,11 +53,9 @@ def without_cuda(monkeypatch):
     monkeypatch.setattr(piecewise, "_unowned", lambda tensor: tensor)
 
 
-def pools(heads=2):
+def pools(heads=2, dtype=torch.float32):
     shape = {"layers": 1, "blocks": 1, "block_size": PAGE, "head_size": 16}
-    return [
-        single_pool(**shape, heads=range(heads), dtype=torch.float32, device=torch.device("cpu"))
-    ]
+    return [single_pool(**shape, heads=range(heads), dtype=dtype, device=torch.device("cpu"))]
 
 
 def batch_of(lengths, chunk_sizes=(), shared=0, **rest):
@@ -77,9 +76,9 @@ def slot(row, position):
 class Decoder:
     """Its hidden states are what it read: token, position, slot, length, first block and prefix."""
 
-    def __init__(self, most_rows, heads=2):
+    def __init__(self, most_rows, heads=2, dtype=FP8):
         self._whole = {}
-        self.graphs = graphs.DecodeGraphs(self._forward, pools(heads), most_rows, capture)
+        self.graphs = graphs.DecodeGraphs(self._forward, pools(heads, dtype), most_rows, capture)
 
     def _forward(self, inputs):
         lengths, starts, blocks = inputs.kv[0].pages
@@ -222,9 +221,10 @@ def test_the_longest_parts_start_first_and_equal_ones_keep_their_order():
     assert list(counts_in(launch)) == [1, 3, 0, 2, 4, 5, 6, 7]
 
 
+@pytest.mark.parametrize("dtype", [FP8, torch.bfloat16])
 @pytest.mark.parametrize("heads", [1, 3, 8, 40])
-def test_a_graph_has_room_for_the_parts_of_any_batch(heads):
-    load, chance = Decoder(512, heads).graphs.load, np.random.default_rng(0)
+def test_a_graph_has_room_for_the_parts_of_any_batch(heads, dtype):
+    load, chance = Decoder(512, heads, dtype).graphs.load, np.random.default_rng(0)
     for _ in range(100):
         rows, spread = int(2 ** chance.uniform(0, 9)), chance.choice([0.001, 0.3, 1.5])
         lengths = (2 ** chance.uniform(5, 12) * chance.lognormal(0, spread, rows)).clip(1, 8192)
@@ -237,14 +237,14 @@ def test_a_shared_prefix_is_split_only_where_no_tile_reads_it():
     assert counts == [16, 1]
 
 
-@pytest.mark.parametrize("heads", [1, 8])
+@pytest.mark.parametrize("heads", [1, 8, 16])
 def test_every_rank_leaves_a_large_lopsided_step_without_a_graph(heads):
-    load = Decoder(320, heads).graphs.load
+    load = Decoder(320, heads, torch.bfloat16).graphs.load
     assert load(batch_of([8192] + [10] * 299))
     assert not load(batch_of([8193] + [10] * 299))
     assert load(batch_of([11960] + [2960] * 299))  # four times the mean
     assert not load(batch_of([11961] + [2960] * 299))
-    assert counts_in(load(batch_of([100_000] + [10] * 255)))[0] == 64
+    assert counts_in(load(batch_of([100_000] + [10] * 127)))[0] == min(512 // heads, 64)
 
 
 def test_steps_that_a_decode_graph_cannot_run_get_none():
