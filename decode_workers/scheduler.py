@@ -191,7 +191,7 @@ class DecodeScheduler:
     def _filled_up(self, rows: int) -> None:
         """Prompts will start together, so that the steps between them replay graphs.
 
-        A large model does not wait if memory is what limits it, since each row then counts.
+        Unless steps are brief, they do not wait for memory, since each row then counts.
         """
         if (self._brief_steps or rows >= self._max_sequences) and not self._admits_early:
             self._refill_steps = _REFILL_STEPS

@@ -132,8 +132,8 @@ class Tiles(NamedTuple):
 class Splits(NamedTuple):
     """The parts of S sequences' contexts, in the order in which decode attention starts them.
 
-    An entry has a sequence, the number of its first part, and how many it has; none marks padding.
-    A sequence's parts follow each other, and have equal shares of whatever its length is by then.
+    An entry has a sequence, the number of its first part, and their count, which is 0 in padding.
+    `parts` repeats it for each part. They have equal shares of whatever the length is by then.
     """
 
     parts: Tensor  # [N, 3]

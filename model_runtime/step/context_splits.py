@@ -14,9 +14,10 @@ from model_runtime.step.shared_prefixes import Ints
 _PROGRAMS, _SMALL_PROGRAMS = 512, 1024
 _SHORTEST_PART = 128  # tokens: a shorter one would save less than merging it costs
 _MOST_PARTS = 64
-# Once the rows give twice that many programs, their order alone evens out the work, and a graph
-# splits nothing. At most eight heads count, so every rank's graphs split up to so many rows.
-ALWAYS_SPLIT_ROWS = 2 * _PROGRAMS // 8
+# A graph whose rows give more programs than run in so many waves splits nothing, since their order
+# alone evens out the work. Only so many of a row's KV heads count.
+_WAVES, _COUNTED_HEADS = 2, 8
+ALWAYS_SPLIT_ROWS = _WAVES * _PROGRAMS // _COUNTED_HEADS  # on every rank, whatever its heads
 
 
 def _programs(pool: KvPool) -> int:
@@ -45,7 +46,7 @@ def list_parts(contexts: Ints, counts: Ints) -> tuple[Ints, Ints]:
 def graph_parts(contexts: Ints, pool: KvPool) -> tuple[Ints, Ints]:
     """Like `list_parts`, but padded to the most that any batch of as many rows could have."""
     rows, shares = len(contexts), _shares(pool)
-    is_crowded = rows * min(len(pool.heads), 8) > 2 * _programs(pool)
+    is_crowded = rows * min(len(pool.heads), _COUNTED_HEADS) > _WAVES * _programs(pool)
     if is_crowded or (pool.window and pool.window <= _SHORTEST_PART):
         return list_parts(contexts, np.ones_like(contexts))
     parts, merges = list_parts(contexts, count_parts(contexts, pool))

@@ -18,7 +18,7 @@ from model_runtime.step.inputs import LEAST_TILED, Inputs, Launch, PackedBatch
 # here is as fast, or faster.
 GRAPH_SIZES = [1, 2, 4, 8, 16, 32, 48, *range(64, 193, 32), 256, 320, 384, *range(512, 1025, 64)]
 GRAPH_SIZES += range(1152, 2049, 128)
-_BUFFER_INTS = 1 << 20
+_BLOCK_IDS = 1 << 20  # that the buffer has room for
 
 
 class DecodeGraphs:
@@ -30,8 +30,9 @@ class DecodeGraphs:
         capture: Capture,
     ) -> None:
         self._pools = pools
-        self._buffer = torch.zeros(_BUFFER_INTS, dtype=torch.int32, device=pools[0].data.device)
         self._sizes = GRAPH_SIZES[: bisect_left(GRAPH_SIZES, most_rows) + 1]
+        ints = _BLOCK_IDS + max(len(self._pack(Batch(), size).array) for size in self._sizes)
+        self._buffer = torch.zeros(ints, dtype=torch.int32, device=pools[0].data.device)
         self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Inputs, Tensor]] = {}
         memory = torch.cuda.graph_pool_handle()
         with side_stream():
@@ -55,13 +56,13 @@ class DecodeGraphs:
         if batch.chunk_sizes or batch.copies or rows > self._sizes[-1]:
             return None
         size = self._sizes[bisect_left(self._sizes, rows)]
-        packed = self._pack(batch, size)
         # One very long context among short ones must be split, which a large graph may not do.
         # Every rank must decide alike, whatever its heads: padding changes the collectives' sizes.
         longest, total = max(batch.lengths), sum(batch.lengths)
         lopsided = size > ALWAYS_SPLIT_ROWS and longest > max(8192, 4 * total // rows)
-        if lopsided or len(packed.array) > _BUFFER_INTS:
+        if lopsided or sum(map(len, batch.tables)) // 4 >= _BLOCK_IDS:
             return None
+        packed = self._pack(batch, size)
         source = torch.from_numpy(packed.array).pin_memory()
         self._buffer[: len(source)].copy_(source, non_blocking=True)
         graph, inputs, hidden = self._graphs[size, packed.groups[0].is_worth_tiles]

@@ -160,7 +160,10 @@ class PackedGroup:
         if for_graph:
             splits = graph_parts(own if self.is_worth_tiles else seen, pool)
         else:
-            splits = list_parts(own, count_parts(own, pool))
+            # Most layers leave the chunks out, so those must not count towards the rows' shares.
+            counts = count_parts(own, pool)
+            counts[rows] = count_parts(own[rows], pool)
+            splits = list_parts(own, counts)
 
         places = batch.chunk_sizes, batch.lengths[chunks], starts[chunks].tolist()
         self.chunks = Chunks(*places, batch.sparse_chunks)

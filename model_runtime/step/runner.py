@@ -315,7 +315,7 @@ class Runner:
             return bytes(4 * len(self._groups) * -(-length // self.config.kv_block_size)) + no_slots
 
         overlaps = self.placement.role in ("both", "flexible") and self.tp.least(self._flat_room)
-        # Contexts whole, a few split and many, with and without a tile. Each ends in a chunk.
+        # No merge, one, and more than `_FEW_MERGES`; then with a tile. Each ends in a chunk.
         for lengths in ([2, 2], [1024, 2], [200, 2] * 17, [300, 300, 2], [300, 1024, 2]):
             lengths = [min(length, self.spec.context) for length in lengths]
             tables = list(map(table, lengths))

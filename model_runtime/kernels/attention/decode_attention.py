@@ -35,7 +35,7 @@ _WIDEST_TILING = (16, 4, 1, 2)
 _TILINGS = {64: (64, 2, 2, 4), 512: (16, 4, 2, 2)}  # for some head sizes, in 16 bits
 _FP8_TILINGS = {256: (32, 2, 2, 2), 512: (32, 2, 2, 2)}
 FIXED_FP8_STAGES = 2  # of steps that are twice as long
-FEW_MERGES = 16  # so few contexts are in many parts each, and more are in few
+_FEW_MERGES = 16  # contexts; so few have many parts each, and take a wider `_merge`
 _KEPT = tl.constexpr(2 * LANES.value)  # in fixed order, a head's totals and then its top
 
 
@@ -348,7 +348,7 @@ def decode_attention(
         if meanwhile is not None:
             meanwhile()
     if merges is not None:
-        at_once, merging = (32, 4) if merges.shape[0] <= FEW_MERGES else (8, 1)
+        at_once, merging = (32, 4) if merges.shape[0] <= _FEW_MERGES else (8, 1)
         _merge[(merges.shape[0] * heads,)](
             merges, *unmerged, out, sequences, heads, size, at_once, num_warps=merging
         )

@@ -194,7 +194,7 @@ def counts_in(launch):
     assert all(first <= at < first + count for at, (_, first, count) in enumerate(listed))
     counts = {sequence: count for sequence, _, count in listed}
     assert sum(counts.values()) == len(listed)
-    assert sorted(counts) == list(range(len(launch.inputs.tokens)))
+    assert sorted(counts) == list(range(len(launch.inputs.last_tokens)))
     merged = [] if merges is None else [entry for entry in merges.tolist() if entry[2]]
     assert merged == [x for at, x in enumerate(listed) if x[1] == at and x[2] > 1]
     return counts
@@ -253,6 +253,20 @@ def test_steps_that_a_decode_graph_cannot_run_get_none():
     assert not load(batch_of([5, 9], copies={0: {3: 40}}))
     assert load(batch_of([1_000_000] * 16))
     assert not load(batch_of([1 << 20] * 16))  # its block ids alone fill the buffer
+
+
+def test_every_rank_has_room_for_as_many_block_ids(monkeypatch):
+    monkeypatch.setattr(graphs, "_BLOCK_IDS", 3000)
+    for heads in (2, 3):
+        load = Decoder(320, heads, torch.bfloat16).graphs.load
+        assert load(batch_of([10 * PAGE] * 299 + [9 * PAGE]))
+        assert not load(batch_of([10 * PAGE] * 300))
+
+
+def test_a_long_chunk_does_not_keep_the_decode_rows_whole():
+    packed = PackedBatch(batch_of([2048] * 4 + [120_000], [64]), pools(heads=8))
+    counts = counts_in(SimpleNamespace(inputs=packed.inputs(torch.from_numpy(packed.array))))
+    assert counts == dict.fromkeys(range(4), 16) | {4: 60}
 
 
 class Layers:
