@@ -50,7 +50,7 @@ def graph_parts(contexts: Ints, pool: KvPool) -> tuple[Ints, Ints]:
     if is_crowded or (pool.window and pool.window <= _SHORTEST_PART):
         return list_parts(contexts, np.ones_like(contexts))
     parts, merges = list_parts(contexts, count_parts(contexts, pool))
-    # Only a row's last part can be less than a share.
+    # Rounding a row's count up adds less than one part, and a row that is split has over a share.
     most_parts = min(rows + shares, rows * _MOST_PARTS)
     return _padded(parts, most_parts), _padded(merges, min(rows, shares))
 
