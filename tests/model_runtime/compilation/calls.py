@@ -55,8 +55,9 @@ def _paged(dtype, kv, size, page, group):
     return empty(dtype, 16, 2 * group, size), empty(kv, 2, 4, 2, page, size), pages
 
 
-def _splits(split):
-    return Splits(ints(16, 3), ints(4, 3) if split else None)
+def _splits(merges):
+    """Over 16 merges take a narrower kernel."""
+    return Splits(ints(16, 3), ints(merges, 3) if merges else None)
 
 
 def rope(dtype, kv, size, page, group, turning=None):
@@ -66,12 +67,12 @@ def rope(dtype, kv, size, page, group, turning=None):
     KERNELS.rope_and_store(qkv, cos_sin, ints(16), ints(16), cache, (norm, norm), 1e-6)
 
 
-def decode(*shape, split=False, tiled=False, overlaps=False):
+def decode(*shape, merges=0, tiled=False, overlaps=False):
     q, cache, pages = _paged(*shape)
     tiles = Tiles(ints(8, 2), ints(16)) if tiled else None
     meanwhile = (lambda: None) if overlaps else None
     with patch.object(decode_attention, "overlap", lambda launch, *_: launch(1, ints(1))):
-        KERNELS.decode_attention(q, cache, pages, _splits(split), q, tiles, meanwhile)
+        KERNELS.decode_attention(q, cache, pages, _splits(merges), q, tiles, meanwhile)
 
 
 def prefill(*shape, flat=False, window=None, images=False):
@@ -87,7 +88,7 @@ def fixed_order(*shape, flat=False, window=None):
     tiles, layout = Tiles(ints(8, 2), ints(16)), Flat(ints(16), ints(16)) if flat else None
     options = {"window": window, "sinks": window and q[0, :, 0]}
     if not flat:
-        FIXED.decode_attention(q, cache, pages, _splits(True), q, tiles, **options)
+        FIXED.decode_attention(q, cache, pages, _splits(4), q, tiles, **options)
     FIXED.prefill_attention(q, cache, pages, ints(17), q, layout, **options)
 
 
@@ -108,7 +109,7 @@ def windowed(*shape):
     """With sinks too, and the norm of V."""
     q, cache, pages = _paged(*shape)
     sinks, tiles = empty(q.dtype, q.shape[1]), Tiles(ints(8, 2), ints(16))
-    KERNELS.decode_attention(q, cache, pages, _splits(True), q, tiles, window=1024, sinks=sinks)
+    KERNELS.decode_attention(q, cache, pages, _splits(4), q, tiles, window=1024, sinks=sinks)
     KERNELS.prefill_attention(q, cache, pages, ints(17), q, window=1024, sinks=sinks)
     for own in (cache, None):
         KERNELS.rope_and_store(
@@ -118,7 +119,7 @@ def windowed(*shape):
 
 def attention(*shape):
     """Every kernel that attends to the paged cache."""
-    decode(*shape, split=True, tiled=True)
+    decode(*shape, merges=17, tiled=True)
     prefill(*shape)
     probe(*shape)
     sparse(*shape)

@@ -89,7 +89,7 @@ OTHERS = [
     memory((89,), calls.encoder, float32, 256),
     # The smallest tiles, which a tensor core may refuse.
     binary((80, 90, 100), calls.attention, float16, float16, 16, 16, 1),
-    binary(WITH_FP8, calls.decode, float16, FP8, 16, 16, 1, split=True),
+    binary(WITH_FP8, calls.decode, float16, FP8, 16, 16, 1, merges=4),
     binary(HOPPER, calls.decode, *USUAL, overlaps=True),
     binary(HOPPER, calls.decode, *USUAL_FP8, overlaps=True),
     binary(HOPPER, calls.prefill, float16, float16, 64, 16, 1, flat=True),
