@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from model_runtime.kernels import Kernels
+from model_runtime.layers.packed import suits_large_steps
 from model_runtime.tensor_parallel import TensorParallel
 from model_runtime.weights.declared import NumberFormat
 from model_runtime.weights.formats import FORMATS
@@ -35,4 +36,5 @@ class Build(NamedTuple):
     @property
     def repacks(self) -> bool:
         """Whether matrices may take a layout whose products round by the number of tokens."""
-        return self.fused and not self.kernels.fixed_order
+        pays = not self.spec.encoder or suits_large_steps()
+        return pays and self.fused and not self.kernels.fixed_order

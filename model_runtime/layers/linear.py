@@ -16,7 +16,7 @@ from model_runtime.kernels.operands import (
 )
 from model_runtime.kernels.reference.products import real_values
 from model_runtime.layers.build import Build
-from model_runtime.layers.packed import PackedWeight, can_pack, suits_large_steps
+from model_runtime.layers.packed import PackedWeight, can_pack
 from model_runtime.weights.declared import Shard, Weight, Weighted, padding_to
 from model_runtime.weights.formats.plain import PLAIN
 
@@ -33,7 +33,7 @@ class Linear(Weighted):
             weight=Weight(shards, build.format), bias=Weight(biases) if biases else None
         )
         self.kernels, self.format, self._fused = build.kernels, build.format, build.fused
-        self._repacks = build.repacks and (not build.spec.encoder or suits_large_steps())
+        self._repacks = build.repacks
         self.is_padded = any(any(shard.padding) for shard in shards)
         self._input_padding = shards[0].padding if self.is_padded and shards[0].dim == -1 else None
         self._outputs: Tensor | None = None  # the rows of the weight that are not padding
