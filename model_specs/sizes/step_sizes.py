@@ -50,8 +50,7 @@ def step_sizes(config: Config, spec: ModelSpec, tp: int, device: Device) -> Step
     if config.prefill_policy == "let-prefill-wait":
         # Only a round's first step has a chunk, so a usual one would starve decode of rows.
         chunk *= min(config.decode_steps, 4)
-    # Gemma's layers with experts have about 20 kernels, whose launches only a larger step hides.
-    if on_gpu and any(x.sandwich and len(x.mlps) > 1 for x in spec.layer_specs):
+    if on_gpu and _has_brief_experts(config, spec):
         chunk = max(chunk, _CHUNK[-1])
     sequences = efficient_sequences(spec) if on_gpu else _CPU_SEQUENCES
     if small := _is_small(spec, device):
@@ -79,6 +78,17 @@ def step_sizes(config: Config, spec: ModelSpec, tp: int, device: Device) -> Step
             break
         chunk //= 2
     return sizes()
+
+
+def _has_brief_experts(config: Config, spec: ModelSpec) -> bool:
+    """Whether a layer with experts takes as long to launch as to run on the usual chunk.
+
+    Gemma's has about 20 kernels, and a narrow one in FP8 runs for only 2 ms.
+    """
+    if any(x.sandwich and len(x.mlps) > 1 for x in spec.layer_specs):
+        return True
+    is_narrow = spec.has_experts and spec.fp8 and spec.hidden_size <= _SMALL_HIDDEN
+    return is_narrow and not config.sparse_patterns  # which were searched with the usual chunk
 
 
 def _is_small(spec: ModelSpec, device: Device) -> bool:
