@@ -50,12 +50,13 @@ def step_sizes(config: Config, spec: ModelSpec, tp: int, device: Device) -> Step
     if config.prefill_policy == "let-prefill-wait":
         # Only a round's first step has a chunk, so a usual one would starve decode of rows.
         chunk *= min(config.decode_steps, 4)
-    if on_gpu and _has_brief_experts(config, spec):
+    may_grow = on_gpu and not config.sparse_patterns  # which were searched with the usual chunk
+    if may_grow and _has_brief_experts(spec):
         chunk = max(chunk, _CHUNK[-1])
     sequences = efficient_sequences(spec) if on_gpu else _CPU_SEQUENCES
     if small := _is_small(spec, device):
         sequences = _SMALL_SEQUENCES
-        if not config.sparse_patterns:  # which were searched with the usual chunk
+        if may_grow:
             chunk = max(chunk, _SMALL_CHUNK * (2 if 2 * spec.hidden_size <= _SMALL_HIDDEN else 1))
     size = ITEM_SIZES[choose_dtype(config, spec, device)]
     room = device.memory - cuda_margin(tp) - weight_bytes(spec, tp, size)
@@ -80,15 +81,14 @@ def step_sizes(config: Config, spec: ModelSpec, tp: int, device: Device) -> Step
     return sizes()
 
 
-def _has_brief_experts(config: Config, spec: ModelSpec) -> bool:
+def _has_brief_experts(spec: ModelSpec) -> bool:
     """Whether a layer with experts takes as long to launch as to run on the usual chunk.
 
     Gemma's has about 20 kernels, and a narrow one in FP8 runs for only 2 ms.
     """
     if any(x.sandwich and len(x.mlps) > 1 for x in spec.layer_specs):
         return True
-    is_narrow = spec.has_experts and spec.fp8 and spec.hidden_size <= _SMALL_HIDDEN
-    return is_narrow and not config.sparse_patterns  # which were searched with the usual chunk
+    return spec.has_experts and spec.fp8 and spec.hidden_size <= _SMALL_HIDDEN
 
 
 def _is_small(spec: ModelSpec, device: Device) -> bool:

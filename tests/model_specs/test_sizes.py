@@ -43,7 +43,10 @@ def test_the_size_is_that_of_the_loaded_matrices(tmp_path, family, tp):
     ("name", "settings", "gigabytes", "expected"),
     [
         ("llama-3.1-8b", {}, 85, (8192, 1024)),
-        ("qwen3-30b-a3b", {"quantization": "fp8"}, 85, (8192, 4096)),
+        ("qwen3-30b-a3b", {}, 85, (8192, 4096)),
+        ("qwen3-30b-a3b", {"quantization": "fp8"}, 85, (16384, 4096)),
+        ("qwen3-30b-a3b-block-fp8", {"sparse_patterns": "p.json"}, 85, (8192, 4096)),
+        ("gpt-oss-20b", {}, 85, (8192, 2048)),
         ("gemma-4-26b-a4b", {"quantization": "fp8"}, 85, (16384, 4096)),
         ("gemma-4-26b-a4b", {"quantization": "fp8"}, 40, (8192, 512)),
         ("gemma-4-26b-a4b", {"quantization": "fp8"} | ROUNDS, 85, (32768, 4096)),
