@@ -13,12 +13,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from model_runtime.kernels.reference.sparse import BAND, Masses
+from model_runtime.models.decoder import Model
 from model_runtime.step.chunks import Chunk
+from model_runtime.step.inputs import Inputs
 
 COLUMNS, DIAGONALS = 1000, 6096  # the largest pattern in MInference's published files
 WINDOW, RUN = DIAGONALS // 4, 40  # diagonals
@@ -43,19 +44,19 @@ def with_structure(probe: Probe) -> Probe:
     return structured_probe
 
 
-def structured(model: Any, context: Any) -> None:
+def structured(model: Model, context: object) -> None:
     torch.manual_seed(0)
     for sparse in filter(None, (attention.sparse for attention in model.attentions())):
         sparse.kernels = sparse.kernels._replace(probe=with_structure(sparse.kernels.probe))
 
 
-def count(model: Any, context: Any) -> None:
+def count(model: Model, context: object) -> None:
     layers = [attention.sparse for attention in model.attentions() if attention.sparse]
     sparse_end, tails = -1, 0
 
-    def record(module: Any, arguments: Any, output: Any) -> None:
+    def record(module: Model, arguments: tuple[torch.Tensor, Inputs], output: object) -> None:
         nonlocal sparse_end, tails
-        sizes, lengths, _, sparse = arguments[1].chunks
+        sizes, lengths, _, sparse = arguments[1].kv[0].chunks
         for number, (size, length) in enumerate(zip(sizes, lengths, strict=True)):
             if number in sparse:
                 sparse_end = length
