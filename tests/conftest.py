@@ -13,6 +13,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest.register_assert_rewrite("tests.cluster")
 
 
+def pytest_configure():
+    """Triton reads this as it defines a kernel, so it is set before any test is imported."""
+    import torch  # after the limits on threads above
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
 def pytest_collection_modifyitems(items):
     """The slow files go first, so that parallel runners end together."""
     slow = ("test_real_weights.py", "chaos", "launch", "worker", "stages")

@@ -1,12 +1,7 @@
-import os
 
 import pytest
-import torch
 
 from tests.kv_transfer.peers import Receiver, SourceProcess
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 
 @pytest.fixture(scope="module")

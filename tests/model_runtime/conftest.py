@@ -1,13 +1,8 @@
-import os
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-
-# Before any test here imports Triton, as transformers' models and compressed-tensors do.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture

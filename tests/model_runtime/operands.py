@@ -1,14 +1,11 @@
-"""Operands for kernels. Import it before any kernel: without a GPU it turns the interpreter on."""
+"""Operands for kernels."""
 
-import os
 from itertools import accumulate
 
 import numpy as np
 import pytest
 import torch
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 pytest.importorskip("triton")
 
 from model_runtime.kernels import triton_kernels

@@ -1,12 +1,9 @@
 """Index building and attention against masked dense attention, in each kind of kernel."""
 
-import os
 
 import pytest
 import torch
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 pytest.importorskip("triton")
 
 from model_runtime.kernels import sparse_kernels
