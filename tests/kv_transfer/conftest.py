@@ -1,4 +1,3 @@
-
 import pytest
 
 from tests.kv_transfer.peers import Receiver, SourceProcess

@@ -1,6 +1,5 @@
 """Index building and attention against masked dense attention, in each kind of kernel."""
 
-
 import pytest
 import torch
 
