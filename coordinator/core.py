@@ -18,7 +18,7 @@ from coordinator.router import Router
 from coordinator.tasks import DECODING, HELD, PREFILLING, PULLING, QUEUED, OpenRow, Task
 from protocol import messages as m
 from protocol.config import Config
-from protocol.errors import Failure
+from protocol.errors import WORKER_CRASHED, Failure
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +121,7 @@ class Core:
                     f"this row crashed or hung a worker {row.deaths} times, "
                     f"{row.deaths_alone} of them while it ran alone (last: group {group.id})"
                 )
-                self._ledger.fail(row, Failure("worker_crashed", message))
+                self._ledger.fail(row, Failure(WORKER_CRASHED, message))
         jobs = {row.job for row in running}
         # A job is first found out when its rows go down again with no other job beside them.
         proven = len(jobs) == 1 and any(row.deaths >= DEATHS_TO_SUSPECT for row in running)

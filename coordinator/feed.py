@@ -9,7 +9,7 @@ from coordinator.throughput import ThroughputMeter
 from jobs.progress import JobProgress
 from jobs.records import Damaged, StoreError
 from jobs.store.claim import Claim
-from protocol.errors import NON_FINITE_LOGITS
+from protocol.errors import NON_FINITE_LOGITS, WORKER_CRASHED
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ COMMIT_SECONDS = 0.25
 _COMMIT_ROWS = 4096
 _THREAD_ROWS = 1024  # a commit of so many takes long enough for the groups to run dry meanwhile
 _RETRY_SECONDS = 1.0
-NON_FINITE_ROWS_TO_FAIL = 32
+_BROKEN_ROWS_TO_FAIL = 32
 
 
 class Feed:
@@ -58,19 +58,23 @@ class Feed:
             self._paused = None
 
     def _broken_model(self) -> str | None:
-        """Why the job should end now, if every row so far had NaN or infinity in its logits.
+        """Why the job should end now, if every row so far crashed a worker or had NaN logits.
 
-        Such rows end at once, so they must also far outnumber those that are still decoding. A
-        job that is retried goes through all its rows, since the first may have been the bad ones.
+        Such rows can end long before good ones, so they must also far outnumber those that are
+        still decoding. A job that is retried goes through all its rows, since the first may have
+        been the bad ones.
         """
         stored, counts = self._claim.job, self.job.counts
-        failed = stored.totals.errors.get(NON_FINITE_LOGITS, 0)
-        if failed < NON_FINITE_ROWS_TO_FAIL or stored.totals.completed or stored.retries:
+        errors = stored.totals.errors
+        failed, code = max((errors.get(x, 0), x) for x in (NON_FINITE_LOGITS, WORKER_CRASHED))
+        if failed < _BROKEN_ROWS_TO_FAIL or stored.totals.completed or stored.retries:
             return None
         answered = any(answer.failure is None for answer in self.job.answers)
         if answered or failed < 10 * (counts[HELD] + counts[PULLING] + counts[DECODING]):
             return None
-        cause = stored.totals.first_errors[NON_FINITE_LOGITS]
+        cause = stored.totals.first_errors[code]
+        if code == WORKER_CRASHED:
+            return f"the first {failed} rows that ran all crashed a worker; the first: {cause}"
         return f"in all of the first {failed} rows that ran, {cause}"
 
     def _advance(self, now: float) -> None:

@@ -13,7 +13,9 @@ UNDECODABLE = (
     MemoryError,
 )
 
-NON_FINITE_LOGITS = "non_finite_logits"  # the code of a row's failure
+# Codes of a row's failure.
+NON_FINITE_LOGITS = "non_finite_logits"
+WORKER_CRASHED = "worker_crashed"
 
 
 class UsageError(Exception):

@@ -17,9 +17,9 @@ from jobs.api.streams import StreamOptions, event_stream, stream_options
 from jobs.input.scanner import MAX_ROW_BYTES
 from jobs.records import Job, NotFound
 from jobs.validation import pooled
-from protocol.errors import NON_FINITE_LOGITS
+from protocol.errors import NON_FINITE_LOGITS, WORKER_CRASHED
 
-_SERVER_FAULTS = ("worker_crashed", "kv_transfer_failed", "server_error", NON_FINITE_LOGITS)
+_SERVER_FAULTS = (WORKER_CRASHED, "kv_transfer_failed", "server_error", NON_FINITE_LOGITS)
 _ALIASES = {"/rerank": "/v1/rerank", "/v2/rerank": "/v1/rerank", "/score": "/v1/score"}  # vLLM's
 
 
