@@ -5,11 +5,13 @@ import re
 import sys
 
 import pytest
+import torch
 
-from benchmarks import decode_steps, gsm8k, sampling, sparse_prefill
+from benchmarks import decode_steps, gsm8k, sampling, sparse_prefill, step_profile
 from benchmarks.real_jobs import TINY
 from benchmarks.support import runs
 from benchmarks.support.shapes import LLAMA_8B, TOKENIZER
+from model_runtime.step.batch import Batch
 from model_specs.sparse_patterns import Pattern
 from tests.docs.pages import ROOT
 
@@ -31,6 +33,22 @@ def test_the_sparse_benchmark_counts_the_attention_that_it_computes(monkeypatch,
     whole, part = map(float, re.findall(r"([\d.]+)% computed", capsys.readouterr().out))
     assert whole == 100
     assert 10 < part < 70
+
+
+@torch.no_grad()
+def test_the_profiled_step_decodes_rows_that_were_really_prefilled(monkeypatch):
+    with runs.llama_8b(TOKENIZER) as model:
+        runner = step_profile.fp8_runner(model, "cpu")
+    prefills, forward = [], runner.forward
+    monkeypatch.setattr(runner, "forward", lambda batch: prefills.append(batch) or forward(batch))
+    step = step_profile.full_step(runner, rows=2, context=32, prompt_tokens=70)
+    assert (step.decodes, step.chunk_sizes) == (2, [32, 32, 6])
+    logits = forward(step).logits
+    for row, prefill in enumerate(prefills):
+        whole = Batch([*prefill.tokens, step.tokens[row]], [33], [step.tables[row]], [33])
+        torch.testing.assert_close(logits[row], forward(whole).logits[0], atol=0.02, rtol=0)
+    assert len(prefills) == 2
+    assert step_profile.milliseconds(runner, step)["aten::mm"] > 0
 
 
 @pytest.mark.slow
