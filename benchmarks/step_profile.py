@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch.autograd import DeviceType
 
 from benchmarks.support import runs
 from benchmarks.support.shapes import SHAPES
@@ -60,7 +59,7 @@ def milliseconds(runner: Runner, batch: Batch) -> dict[str, float]:
     microseconds = {
         event.key: event.self_device_time_total if on_gpu else event.self_cpu_time_total
         for event in profile.key_averages()
-        if event.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU)
+        if event.device_type.name == runner.tp.device.type.upper()
     }
     return {name: time / 1000 / _PROFILED_STEPS for name, time in microseconds.items()}
 
