@@ -3,13 +3,13 @@
 import logging
 from contextlib import suppress
 
+from coordinator.broken_model import broken_model
 from coordinator.core import Core
 from coordinator.tasks import DECODING, HELD, PREFILLING, PULLING, QUEUED
 from coordinator.throughput import ThroughputMeter
 from jobs.progress import JobProgress
 from jobs.records import Damaged, StoreError
 from jobs.store.claim import Claim
-from protocol.errors import NON_FINITE_LOGITS, WORKER_CRASHED
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ COMMIT_SECONDS = 0.25
 _COMMIT_ROWS = 4096
 _THREAD_ROWS = 1024  # a commit of so many takes long enough for the groups to run dry meanwhile
 _RETRY_SECONDS = 1.0
-_BROKEN_ROWS_TO_FAIL = 32
+_SAMPLE_ROWS = 8
 
 
 class Feed:
@@ -28,6 +28,7 @@ class Feed:
         self._due = now + COMMIT_SECONDS
         self._paused: str | None = None  # why
         self._committing = 0  # how many of the first answers are on their way to the disk
+        self._sampling = False  # only a sample of the rows runs, to see whether any gets an answer
         self._throughput = ThroughputMeter(claim.job.totals.done)
 
     @property
@@ -57,36 +58,19 @@ class Feed:
                 log.warning("job %s goes on", self.job.name)
             self._paused = None
 
-    def _broken_model(self) -> str | None:
-        """Why the job should end now, if every row so far crashed a worker or had NaN logits.
-
-        Such rows can end long before good ones, so they must also far outnumber those that are
-        still decoding. A job that is retried goes through all its rows, since the first may have
-        been the bad ones.
-        """
-        stored, counts = self._claim.job, self.job.counts
-        errors = stored.totals.errors
-        failed, code = max((errors.get(x, 0), x) for x in (NON_FINITE_LOGITS, WORKER_CRASHED))
-        if failed < _BROKEN_ROWS_TO_FAIL or stored.totals.completed or stored.retries:
-            return None
-        answered = any(answer.failure is None for answer in self.job.answers)
-        if answered or failed < 10 * (counts[HELD] + counts[PULLING] + counts[DECODING]):
-            return None
-        cause = stored.totals.first_errors[code]
-        if code == WORKER_CRASHED:
-            return f"the first {failed} rows that ran all crashed a worker; the first: {cause}"
-        return f"in all of the first {failed} rows that ran, {cause}"
-
     def _advance(self, now: float) -> None:
         try:
             self._commit_if_due(now)
-            if self._claim.job.status == "in_progress":
+            if self._claim.job.status == "in_progress" and not self._sampling:
                 self._refill()
             if over := self._claim.job.status == "cancelling" or self._all_answered():
                 self.commit()
-            if self._claim.job.status == "in_progress" and (cause := self._broken_model()):
-                self._end_commit()
-                self._claim.fail(cause)
+            if self._claim.job.status == "in_progress" and self._sampling:
+                self._judge_sample()
+            elif self._claim.job.status == "in_progress" and broken_model(
+                self._claim.job, self.job
+            ):
+                self._start_sample()
             elif over:
                 self._claim.finish()
         except Damaged as error:
@@ -94,6 +78,27 @@ class Feed:
             with suppress(Damaged):
                 self.commit()
             self._claim.give_up(error)
+
+    def _start_sample(self) -> None:
+        """The first rows do not speak for the rest: the plan puts long and similar ones together.
+
+        So all rows in flight go back to the store, and a few from all over the plan run instead.
+        """
+        self.commit()
+        before = self.job
+        self._core.close_job(before)
+        self.job = self._core.open_job(before.name, before.urgent)
+        self.job.generated = before.generated
+        for work in self._claim.sample(_SAMPLE_ROWS):
+            self.job.add(work)
+        self._sampling = True
+
+    def _judge_sample(self) -> None:
+        if not self.job.rows:
+            self.commit()
+            if cause := broken_model(self._claim.job, self.job):
+                self._claim.fail(cause)
+            self._sampling = False
 
     def _all_answered(self) -> bool:
         return self._claim.exhausted and not self.job.rows

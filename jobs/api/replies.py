@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from jobs.records import Conflict, NotFound, StoreError
-from protocol.errors import RowError, UsageError
+from protocol.errors import WORKER_CRASHED, RowError, UsageError
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class ApiError(Exception):
         if self.status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         # OpenAI's client would send these again, and the second would crash more workers.
-        if self.status == 409 or self.code == "worker_crashed":
+        if self.status == 409 or self.code == WORKER_CRASHED:
             response.headers["X-Should-Retry"] = "false"
         return response
 

@@ -120,6 +120,22 @@ class Claim:
             cursor.close()
         return taken
 
+    def sample(self, count: int) -> list[Work]:
+        """Up to so many rows without a result, from all over the plan and as far as its end.
+
+        `take` then starts again from the first row without a result.
+        """
+        rows: dict[int, Work] = {}
+        try:
+            with database.job_errors(self._folder):
+                (end,) = self._db.execute("SELECT coalesce(max(position), 0) FROM plan").fetchone()
+            for part in range(1, count + 1):
+                self._position = max(end * part // count - 1, 0)
+                rows |= {work.row: work for work in self.take(1)}
+        finally:
+            self._position, self.exhausted = 0, False
+        return list(rows.values())
+
     def commit(self, answers: Sequence[Answer]) -> Job:
         """Stores a group durably. A row that already has a result keeps it."""
         with self._writing() as job:

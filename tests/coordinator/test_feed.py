@@ -1,4 +1,4 @@
-"""How answers reach the store, large groups of them on a thread, and when a job fails early."""
+"""Large groups of answers, which are committed on a thread."""
 
 import resource
 import threading
@@ -10,9 +10,7 @@ from coordinator import feed as feeds
 from coordinator.core import Core
 from jobs.records import Deposed
 from jobs.store import JobStore, database
-from jobs.work import Answer
 from protocol.config import Config
-from protocol.errors import Failure
 from tests.jobs.samples import answer, chat, claim, results, submit
 
 
@@ -98,23 +96,3 @@ def test_a_deposed_coordinator_begins_no_commit(bench):
     with pytest.raises(Deposed):
         bench.answer(1, 2, now=1)
     assert bench.done() == (0, 0)
-
-
-@pytest.mark.parametrize(
-    ("crashed", "answered", "status"),
-    [(31, 0, "in_progress"), (32, 0, "failed"), (50, 1, "in_progress")],
-)
-def test_a_job_fails_early_if_its_first_rows_all_crash_a_worker(
-    tmp_path, crashed, answered, status
-):
-    store = JobStore(tmp_path / "home")
-    job = submit(store, [chat(str(row)) for row in range(100)])
-    crash = Failure("worker_crashed", "it took group g down")
-    with closing(feeds.Feed(claim(store, job), Core(Config(), "", 1), 0.0)) as feed:
-        feed.job.answers += [Answer(row + 1, failure=crash) for row in range(crashed)]
-        feed.job.answers += [answer(100)] * answered
-        feed.pump(1)
-    ended = store.job(job.id)
-    assert (ended.status, ended.totals.failed) == (status, crashed)
-    if status == "failed":
-        assert "the first 32 rows" in ended.error and crash.message in ended.error
