@@ -160,6 +160,7 @@ class Term:
                     self._epoch,
                     fingerprint=self._earlier_model if earlier else self._model,
                     precision=precision(self._config),
+                    reproducible=self._config.reproducible,
                 )
                 self._feeds[name] = Feed(claim, self._core, now)
         except StoreError as error:

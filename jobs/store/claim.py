@@ -61,6 +61,7 @@ class Claim:
         epoch: int,
         fingerprint: str | None,
         precision: str | None,
+        reproducible: bool,
     ) -> "Claim":
         db = database.connect(folder)
         try:
@@ -74,7 +75,7 @@ class Claim:
                 job.delivered = False  # it may gain answers
                 if job.status == "in_progress":  # a cancel computes nothing, so any model will do
                     before = job.precision
-                    _hold_to_model(job, fingerprint, precision)
+                    _hold_to_model(job, fingerprint, precision, reproducible)
                     if job.precision != before:
                         spare_record.write(folder, job)
             if job.error:
@@ -225,13 +226,18 @@ class Claim:
         return job
 
 
-def _hold_to_model(job: Job, fingerprint: str | None, precision: str | None) -> None:
+def _hold_to_model(
+    job: Job, fingerprint: str | None, precision: str | None, reproducible: bool
+) -> None:
+    advice = "submit it again, or start the cluster as it was and retry"
     if fingerprint not in (None, job.spec.fingerprint):
         cause = f"was submitted to another model, or other files of {job.spec.model}"
     elif precision and job.totals.completed and job.precision not in (None, precision):
         cause = f"has answers computed with {job.precision}, but this cluster has {precision}"
+    elif reproducible and not job.reproducible:  # so its rows have random seeds
+        cause = "was submitted without --reproducible, but this cluster has it"
+        advice = f"see that the API has it too, and {advice}"
     else:
         job.precision = precision or job.precision
         return
-    advice = "submit it again, or start the cluster as it was and retry"
     database.set_status(job, "failed", f"job {job.id} {cause}; {advice}")

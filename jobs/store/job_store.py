@@ -279,16 +279,20 @@ class JobStore:
         epoch: int,
         fingerprint: str | None = None,
         precision: str | None = None,
+        reproducible: bool = False,
     ) -> Claim:
         """Takes over a `runnable` job and locks out earlier coordinators.
 
         Raises Deposed if there is a newer one, and Conflict if the job is not `owner`'s or not
         runnable. A job submitted to a model other than `fingerprint`, or that has answers in
-        another `precision`, is failed, with a Conflict.
+        another `precision`, is failed, with a Conflict. So is one that lacks the seeds of a
+        `reproducible` cluster.
         """
         with self._failing_on_damage(job_id):
             folder = self._migrated(job_id)
-            return Claim.take_over(folder, self._epochs, owner, epoch, fingerprint, precision)
+            return Claim.take_over(
+                folder, self._epochs, owner, epoch, fingerprint, precision, reproducible
+            )
 
     def _migrated(self, job_id: str) -> Path:
         """The job's folder, in today's format. Reading a status does without, and stays quick."""

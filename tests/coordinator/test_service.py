@@ -54,6 +54,15 @@ def test_a_half_answered_job_does_not_go_on_in_another_precision(rig):
     assert "and kv_dtype fp8; submit it again" in rig.wait_for_end(job).error
 
 
+def test_a_reproducible_cluster_fails_a_job_that_was_submitted_without_the_flag(rig):
+    unseeded = rig.submit(2)
+    rig.configure(reproducible=True)
+    seeded = rig.submit(2)
+    rig.coordinator()
+    assert "was submitted without --reproducible" in rig.wait_for_end(unseeded).error
+    assert rig.wait_for_note(seeded, "waiting") == "waiting for workers"
+
+
 def test_a_job_whose_rows_all_have_nan_fails_early_but_a_retry_runs_them_all(rig, monkeypatch):
     monkeypatch.setattr("coordinator.feed.COMMIT_SECONDS", 0)
     rig.coordinator()
