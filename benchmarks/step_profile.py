@@ -38,7 +38,9 @@ def full_step(runner: Runner, rows: int, context: int, prompt_tokens: int) -> Ba
     lengths, chance = [context + 1] * rows + chunks, random.Random(0)
     ends = np.cumsum([-(-length // runner.config.kv_block_size) for length in lengths])
     if ends[-1] > runner.pages:
-        raise SystemExit(f"the step needs {ends[-1]:,} KV blocks, of {runner.pages:,}")
+        raise SystemExit(
+            f"the step needs {ends[-1]:,} KV blocks, of {runner.pages:,}; lower --rows"
+        )
     tables = np.split(np.arange(ends[-1], dtype=np.int32), ends[:-1])
     tokens = [chance.choices(range(runner.spec.vocab_size), k=length) for length in lengths]
     for row, table in zip(tokens[:rows], tables, strict=False):
