@@ -55,6 +55,14 @@ class Core:
             for task in [task for task in self._ledger.tasks.values() if task.row.job is job]:
                 self._ledger.end(task)
 
+    def reopen_job(self, job: OpenJob) -> OpenJob:
+        """The same job without any of its rows."""
+        self.close_job(job)
+        emptied = self.open_job(job.name, job.urgent)
+        emptied.generated = job.generated
+        self._rests.hand_over(job, emptied)
+        return emptied
+
     def room(self, job: OpenJob) -> tuple[int, int]:
         """How many more rows and bytes the job may add. One row may overshoot the bytes."""
         jobs = len(self.jobs)

@@ -65,11 +65,10 @@ class Feed:
                 self._refill()
             if over := self._claim.job.status == "cancelling" or self._all_answered():
                 self.commit()
-            if self._claim.job.status == "in_progress" and self._sampling:
+            running = self._claim.job.status == "in_progress"
+            if running and self._sampling:
                 self._judge_sample()
-            elif self._claim.job.status == "in_progress" and broken_model(
-                self._claim.job, self.job
-            ):
+            elif running and broken_model(self._claim.job, self.job):
                 self._start_sample()
             elif over:
                 self._claim.finish()
@@ -84,21 +83,22 @@ class Feed:
 
         So all rows in flight go back to the store, and a few from all over the plan run instead.
         """
-        self.commit()
-        before = self.job
-        self._core.close_job(before)
-        self.job = self._core.open_job(before.name, before.urgent)
-        self.job.generated = before.generated
+        self._put_rows_back()
         for work in self._claim.sample(_SAMPLE_ROWS):
             self.job.add(work)
         self._sampling = True
 
     def _judge_sample(self) -> None:
-        if not self.job.rows:
-            self.commit()
+        if self._claim.job.totals.completed or not self.job.rows:
+            self._put_rows_back()
             if cause := broken_model(self._claim.job, self.job):
                 self._claim.fail(cause)
             self._sampling = False
+
+    def _put_rows_back(self) -> None:
+        """Only around `Claim.sample`, after which the store gives them again."""
+        self.commit()
+        self.job = self._core.reopen_job(self.job)
 
     def _all_answered(self) -> bool:
         return self._claim.exhausted and not self.job.rows

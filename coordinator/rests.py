@@ -36,6 +36,11 @@ class Rests:
         job.rests_until = self._cluster.now + DEAD_SHOWN_SECONDS
         self._restarts.setdefault(job, since)
 
+    def hand_over(self, job: OpenJob, successor: OpenJob) -> None:
+        successor.crashes, successor.rests_until = job.crashes, job.rests_until
+        if job in self._restarts:
+            self._restarts[successor] = self._restarts.pop(job)
+
     def group_joined(self) -> None:
         for job, since in self._restarts.items():
             self._charge(job, since)

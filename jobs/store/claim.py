@@ -122,7 +122,7 @@ class Claim:
         return taken
 
     def sample(self, count: int) -> list[Work]:
-        """Up to so many rows without a result, from all over the plan and as far as its end.
+        """Up to so many rows without a result, from the first of them to the plan's end.
 
         `take` then starts again from the first row without a result.
         """
@@ -130,8 +130,8 @@ class Claim:
         try:
             with database.job_errors(self._folder):
                 (end,) = self._db.execute("SELECT coalesce(max(position), 0) FROM plan").fetchone()
-            for part in range(1, count + 1):
-                self._position = max(end * part // count - 1, 0)
+            for part in range(count):
+                self._position = max(end * part // (count - 1) - 1, 0)
                 rows |= {work.row: work for work in self.take(1)}
         finally:
             self._position, self.exhausted = 0, False
@@ -184,7 +184,8 @@ class Claim:
     def fail(self, cause: str) -> None:
         """Ends a job that cannot succeed. Its results stay, and it can be retried."""
         with self._writing() as job:
-            database.set_status(job, "failed", cause)
+            if job.status == "in_progress":  # a cancel may have come first
+                database.set_status(job, "failed", cause)
 
     def give_up(self, error: Damaged) -> None:
         """Fails the job, with its answers kept for a repair."""

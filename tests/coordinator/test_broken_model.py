@@ -23,9 +23,11 @@ def rows(texts):
     return [chat(str(n), text, temperature=0, max_tokens=8) for n, text in enumerate(texts)]
 
 
-def run(store, job, code, window=8):
-    """On one group, where a row that says "poison" has the fault. Gives the job and the deaths."""
+def run(store, job, code, window=8, slow_until=0, watch=lambda now, feed: None):
+    """On one group, where a row that says "poison" has the fault, and one that says "slow" ends
+    no sooner than `slow_until`. Gives the job and the deaths."""
     core, deaths, answered = Core(Config(), "model", 1), 0, Counter()
+    tasks = {}
     core.tick(0)
     with closing(Feed(claim(store, job), core, 0.0)) as feed:
         group = join(core, "g", "both", window)
@@ -33,7 +35,9 @@ def run(store, job, code, window=8):
             feed.pump(now)
             if feed.finished:
                 break
-            tasks = {x.attempt: x for x in sent(core, group) if isinstance(x, m.Prefill)}
+            watch(now, feed)
+            tasks |= {x.attempt: x for x in sent(core, group) if isinstance(x, m.Prefill)}
+            tasks = {attempt: task for attempt, task in tasks.items() if attempt in group.tasks}
             texts = {
                 attempt: str(msgspec.msgpack.decode(task.request, type=Request).prompt)
                 for attempt, task in tasks.items()
@@ -44,8 +48,10 @@ def run(store, job, code, window=8):
                 group, deaths = join(core, "g", "both", window), deaths + 1
                 continue
             core.handle(group, [m.Failed(x, Failure(code, "the logits hold NaN")) for x in bad])
-            core.handle(group, [finished(task) for x, task in tasks.items() if x not in bad])
-            answered.update(text for attempt, text in texts.items() if attempt not in bad)
+            for attempt, text in texts.items():
+                if attempt not in bad and (now >= slow_until or "slow" not in text):
+                    core.handle(group, [finished(tasks[attempt])])
+                    answered[text] += 1
     assert set(answered.values()) <= {1}, "a row was computed twice"
     return store.job(job.id), deaths
 
@@ -88,3 +94,40 @@ def test_each_retry_of_a_job_that_only_crashes_tries_twice_as_many_rows(store):
         store.retry(job.id)
     job, _ = run(store, job, WORKER_CRASHED)
     assert (job.status, job.totals.failed) == ("completed", 200)
+
+
+def test_slow_good_rows_ahead_of_many_quick_bad_ones_are_answered(store):
+    texts = [*(f"slow {n} {'x' * 5000}" for n in range(3)), *(f"poison {n}" for n in range(60))]
+    job, _ = run(store, submit(store, rows(texts)), NON_FINITE_LOGITS, 128, slow_until=20)
+    assert (job.status, job.totals.completed, job.totals.failed) == ("completed", 3, 60)
+
+
+def test_the_job_goes_on_at_the_samples_first_answer(store):
+    bad = [f"poison {n} {'x' * 20_000}" for n in range(32)]
+    job = submit(store, rows([*bad, f"slow {'x' * 5000}", *map(str, range(300))]))
+    done = {}
+
+    def watch(now, feed):
+        done[now] = store.job(job.id).totals.completed
+
+    ended, _ = run(store, job, NON_FINITE_LOGITS, slow_until=200, watch=watch)
+    assert (done[199], ended.totals.completed) == (300, 301)
+
+
+def test_the_sample_does_not_end_a_jobs_rest():
+    core = Core(Config(), "model", 1)
+    core.tick(0)
+    job = core.open_job("job")
+    core._rests.crashed(job)
+    job = core.reopen_job(job)
+    core.cluster.now += 10
+    join(core, "g", "both")
+    assert (job.crashes, job.rests_until) == (1, 40)
+
+
+def test_a_cancel_comes_before_the_failure(store):
+    job = submit(store, rows("ab"))
+    with closing(claim(store, job)) as held:
+        store.cancel(job.id)
+        held.fail("its model is broken")
+        assert held.finish().status == "cancelled"
