@@ -16,7 +16,7 @@ from splitbatch._tables.periods import period_frequency, period_texts
 
 BATCH_ROWS, BATCH_BYTES = 4096, 4 << 20
 MAX_COLUMNS = 16_384
-# A table read from a file may have this column: the Failure, as JSON, of each broken record.
+# A table read from a file may end in this column: the Failure, as JSON, of each broken record.
 FAULT = pa.field("splitbatch:fault", pa.string())
 
 # Marks a column of floats in which the whole numbers were integers.
@@ -126,6 +126,8 @@ def typed_table(
     except BaseException:
         spool.close()
         raise
+    if FAULT.name in kinds:
+        kinds[FAULT.name] = kinds.pop(FAULT.name)  # last, although later records may add keys
     fields = {
         key: _field(name_of(key), seen, mixed)
         for key, seen in kinds.items()

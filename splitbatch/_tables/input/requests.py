@@ -27,7 +27,8 @@ class RequestBuilder:
 
     def __init__(self, schema: pa.Schema, options: JobOptions) -> None:
         assert options.template is not None
-        columns = [name for name in schema.names if name != FAULT.name]
+        # A place in this list is also the column's place in each batch.
+        columns = schema.names[:-1] if schema.names[-1:] == [FAULT.name] else schema.names
         self._fields = job_fields(options)
         self._turns = self._fields.pop("messages", [])  # examples, before the record's own message
         self._is_chat, self._messages = is_chat(self._fields), messages_field(self._fields)

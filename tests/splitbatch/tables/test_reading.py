@@ -25,6 +25,7 @@ from tests.splitbatch.tables.samples import (
     as_parquet,
     as_xlsx,
     prompts,
+    requests,
     zstd,
 )
 
@@ -125,6 +126,18 @@ def test_a_row_with_too_many_or_too_few_cells_fails_alone(opened):
 def test_a_broken_json_record_fails_alone(opened):
     first, broken, last = prompts(opened("t.jsonl", '{"text": "a"}\n{"text": "b\n{}\n'))
     assert (first, broken[0], last) == ("a", "invalid_json", "")
+
+
+def test_keys_that_the_first_json_record_lacks_give_their_own_cells(opened):
+    records = [{"text": "a"}, {"text": "b", "title": "T", "key": "K", "note": "N"}]
+    source = opened("t.jsonl", as_jsonl(records), "{{ title }}|{{ note }}", id_column="key")
+    assert prompts(source) == ["|", "T|N"]
+    assert [row["custom_id"] for row in requests(source)] == ["row-1", "K"]
+
+
+def test_a_broken_first_json_record_shifts_no_column(opened):
+    broken, *rest = prompts(opened("t.jsonl", '{"id": "x\n' + as_jsonl(), EVERY_CELL))
+    assert (broken[0], rest) == ("invalid_json", EXPECTED)
 
 
 def test_empty_cells_that_the_template_reads_are_pointed_out(opened, caplog):
