@@ -35,6 +35,7 @@ from protocol.requests import Sampling
 from tokenization.truncation import prompt_limit
 
 _NO_CAP = 2**62
+_CUT_SLACK = 16  # tokens by which a chat that is cut may fall short of its limit
 _LISTED_AT_ONCE = 1000
 _COMMITTED_AT_ONCE = 50_000
 
@@ -76,7 +77,7 @@ def reuse(folder: Path, earlier_folder: Path, context: int) -> bool:
         ours, theirs = _Rows(db, job, by_number), _Rows(source, earlier, by_number)
         db.executescript(_TABLES)
         _fill(db, "wanted", 6, ours.wanted(context))
-        _fill(db, "offered", 8, theirs.offered())
+        _fill(db, "offered", 8, theirs.offered(context))
         _fill(db, "held", 1, ours.origins())
         # An answer may have come here already, by way of a third job or before a kill.
         db.execute("CREATE TEMP TABLE known AS SELECT row FROM offered WHERE origin IN held")
@@ -107,7 +108,7 @@ class _Rows:
             room = prompt_limit(sampling, context) if _yields_to_cap(sampling) else _NO_CAP
             yield *described, room
 
-    def offered(self) -> Iterator[Iterable[object]]:
+    def offered(self, context: int) -> Iterator[Iterable[object]]:
         count = 0
         with database.job_errors(self._db.folder):
             answered = self._db.execute(_ANSWERED)
@@ -117,6 +118,8 @@ class _Rows:
                     continue
                 answer = read_answer(self._job.id, row, None, packed, check)
                 described, sampling = self._describe(row, custom_id, payload, payload_check)
+                if _was_cut_by_pool(answer, sampling, context):
+                    continue
                 longest = _longest(answer, sampling)
                 yield *described, longest, answer.prompt_tokens, self._origin(answer).seed
         if count != self._job.totals.completed:
@@ -165,6 +168,18 @@ def _fill(db: Database, table: str, width: int, rows: Iterator[Iterable[object]]
 def _yields_to_cap(sampling: Sampling) -> bool:
     """Whether the prompt is cut to what `max_tokens` leaves of the context."""
     return sampling.truncate_prompt_tokens == -1
+
+
+def _was_cut_by_pool(answer: Answer, sampling: Sampling, context: int) -> bool:
+    """Whether a small KV pool may have cut its prompt or a choice. Another pool might not."""
+    prompt = answer.prompt_tokens if len(answer.choices) == 1 else 0  # or only their sum is known
+    if answer.truncated and _yields_to_cap(sampling):
+        limit = prompt_limit(sampling, context)
+        if limit and prompt < limit - _CUT_SLACK:
+            return True
+    most = min(_NO_CAP if sampling.max_tokens is None else sampling.max_tokens, context - prompt)
+    choices = chain.from_iterable(answer.choices)
+    return any(x.finish_reason == "length" and x.completion_tokens < most for x in choices)
 
 
 def _longest(answer: Answer, sampling: Sampling) -> int | None:

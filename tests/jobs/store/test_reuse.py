@@ -125,6 +125,19 @@ def test_a_prompt_that_another_max_tokens_would_cut_otherwise_runs_again(store, 
     assert finished(store, rows(20), first)[1] == computed
 
 
+@pytest.mark.parametrize("cap", [None, 60])
+def test_what_a_small_kv_pool_has_cut_runs_again_but_not_what_the_context_has(store, cap):
+    rows = [chat(n, n, max_tokens=cap, truncate_prompt_tokens=-1) for n in "abcd"]
+    first, limit = submit(store, rows), 40 if cap else 75
+    with closing(claim(store, first)) as held:
+        for row, tokens in (1, CONTEXT - 45), (2, 19):
+            cut_off = answer(row, completion_tokens=tokens, finish_reason="length")
+            held.commit([replace(cut_off, prompt_tokens=45)])
+        for row, tokens in (3, limit - 1), (4, limit - 32):
+            held.commit([replace(answer(row), prompt_tokens=tokens, truncated=True)])
+    assert finished(store, rows, first)[1] == [2, 4]
+
+
 def test_of_identical_sampled_rows_the_ones_that_were_cut_off_run_again(store):
     lengths = iter([9, 9, 1, 1, 9, 9, 1, 1])  # it is asked twice for each row
     first, _ = finished(store, [chat(None, max_tokens=4)] * 4, length=lambda _: next(lengths))
