@@ -1,6 +1,7 @@
 """Cells between Arrow and Python, without a change of value."""
 
 import datetime
+import decimal
 import math
 import pickle
 import tempfile
@@ -32,7 +33,22 @@ _TYPES = {
     datetime.timedelta: pa.duration("us"),
 }
 
-JSON = msgspec.json.Encoder(enc_hook=str, decimal_format="number")
+
+class _PlainDecimal(decimal.Decimal):
+    """Python would print a zero with eight places as 0E-8."""
+
+    def __str__(self) -> str:
+        return format(self, "f")
+
+
+def _as_json(cell: Any) -> Any:
+    """For what msgspec does not know, which includes subclasses, such as pandas' Timestamp."""
+    if isinstance(cell, decimal.Decimal):
+        return msgspec.Raw(str(cell))
+    return cell.isoformat() if isinstance(cell, datetime.datetime) else str(cell)
+
+
+JSON = msgspec.json.Encoder(enc_hook=_as_json, decimal_format="number")
 
 
 def fault(code: str, message: str) -> str:
@@ -60,6 +76,8 @@ def python_cells(batch: pa.RecordBatch, index: int) -> list[Any]:
         return [cell and _from_json(cell) for cell in cells]
     if field.metadata == _WITH_INTEGERS:
         return [int(cell) if cell is not None and cell.is_integer() else cell for cell in cells]
+    if pa.types.is_decimal(field.type):
+        return [cell if cell is None else _PlainDecimal(cell) for cell in cells]
     if pa.types.is_float32(field.type):  # or 0.1 would be 0.10000000149011612
         return [text and float(text) for text in column.cast(pa.string()).to_pylist()]
     return cells

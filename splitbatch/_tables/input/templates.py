@@ -1,20 +1,17 @@
 """The user's Jinja templates, and the columns that they name."""
 
-import json
 import logging
 import re
 from collections.abc import Sequence
-from functools import partial
 from itertools import repeat
 from typing import Any
 
 import jinja2
 from jinja2 import meta, nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.visitor import NodeTransformer
 
 from protocol.errors import Failure, UsageError
 from splitbatch._tables.input.columns import find_columns
+from splitbatch._tables.input.jinja import CellEnvironment, Record
 from splitbatch._tables.suffixes import distinct
 
 log = logging.getLogger(__name__)
@@ -24,32 +21,6 @@ _RESERVED = {"self", "true", "True", "false", "False", "none", "None"}
 _PRINTED = re.compile(r"\{\{-?([^{}|]*?)-?(?:\||\}\})")  # up to any filter
 
 
-class _Environment(ImmutableSandboxedEnvironment):
-    def getitem(self, cell: Any, key: Any) -> Any:
-        """A null within a cell is empty text, as a null cell is, and so is any key of that."""
-        if isinstance(key, str) and cell == "":
-            return ""
-        value = super().getitem(cell, key)
-        if callable(value) and not isinstance(value, jinja2.Undefined):  # as in `text.title`
-            return self.undefined(obj=cell, name=key)
-        return "" if value is None else value
-
-
-class _KeysFirst(NodeTransformer):
-    """Makes `row.items` the cell of that name, while `row.items()` stays the method."""
-
-    def visit_Getattr(self, node: nodes.Getattr) -> nodes.Node:
-        self.generic_visit(node)
-        return nodes.Getitem(node.node, nodes.Const(node.attr), node.ctx, lineno=node.lineno)
-
-    def visit_Call(self, node: nodes.Call) -> nodes.Node:
-        method = node.node
-        self.generic_visit(node)
-        if isinstance(method, nodes.Getattr):
-            node.node = method
-        return node
-
-
 class Template:
     """Cells are only ever the values of variables, so none is read as a template."""
 
@@ -57,16 +28,14 @@ class Template:
         """Raises UsageError unless it compiles and names only these columns."""
         self._option = option
         _refuse_bare_names(option, source, columns)
-        environment = _Environment(undefined=jinja2.StrictUndefined)
-        # Jinja's own escapes HTML and sorts keys.
-        environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False, default=str)
+        environment = CellEnvironment()
         # Set aside, or a column named `range` would not count as a variable.
         functions, environment.globals = environment.globals, {}
         try:
-            tree = _parse(environment, source)
+            tree = environment.tree(source)
             variables = meta.find_undeclared_variables(tree)
             # Compiling changes a tree, so it gets its own.
-            self._template = environment.from_string(_parse(environment, source))
+            self._template = environment.from_string(environment.tree(source))
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(
                 f"{option} is not valid Jinja, on line {error.lineno}: {error.message} "
@@ -83,9 +52,9 @@ class Template:
         names = sorted(variables - {"row"} if is_whole_row else variables)
         found = find_columns(option, names + keys, columns)
         self._variables = {name: found[name] for name in names}
-        self._row = {key: found[key] for key in keys}
+        self._keys = self._row = {key: found[key] for key in keys}
         if is_whole_row and len(keys) < sum(n.name == "row" for n in tree.find_all(nodes.Name)):
-            self._row = {name: index for index, name in enumerate(distinct(columns))} | self._row
+            self._row = {name: index for index, name in enumerate(distinct(columns))}
             if columns and not columns[-1]:  # and the template names none that could be missing
                 log.warning("a column has no name; --skip-rows skips a title above the header")
         self.columns = {*self._variables.values(), *self._row.values()}
@@ -108,7 +77,7 @@ class Template:
             variables = {name: cells[index][row] for name, index in self._variables.items()}
             variables.update(self._functions)
             if self._row:
-                variables["row"] = {name: cells[index][row] for name, index in self._row.items()}
+                variables["row"] = Record({name: cells[at][row] for name, at in self._row.items()})
             try:
                 # `render` would spend as long again on copying the variables.
                 context = self._template.new_context(variables, shared=True)
@@ -131,7 +100,7 @@ class Template:
             elif isinstance(node, nodes.Name) and node.name in self._variables:
                 pieces.append(self._variables[node.name])
             elif (key := _row_key(node)) is not None:
-                pieces.append(self._row[key])
+                pieces.append(self._keys[key])
             else:
                 return None
         return pieces or [""]
@@ -152,12 +121,6 @@ def _refuse_bare_names(option: str, source: str, columns: Sequence[str]) -> None
         name = printed.strip("'\"")
         if name and name in columns and not _is_variable(printed):
             raise UsageError(f"in {option}, write the column {name!r} as {variable(name)}")
-
-
-def _parse(environment: jinja2.Environment, source: str) -> nodes.Template:
-    tree = environment.parse(source)
-    _KeysFirst().visit(tree).set_environment(environment)
-    return tree
 
 
 def _row_key(node: nodes.Node) -> str | None:

@@ -3,12 +3,14 @@
 import json
 import math
 import re
+from decimal import Decimal
 
+import pyarrow as pa
 import pytest
 
 from protocol.errors import UsageError
 from splitbatch._cli.job_options import _job_options
-from tests.splitbatch.tables.samples import as_csv, as_jsonl, prompts, requests
+from tests.splitbatch.tables.samples import as_csv, as_jsonl, as_parquet, prompts, requests
 
 RECORD = {"text": "<é>", "First Name": "Al", "range": "1-2", "items": "x", "tags": ["a", "é"]}
 RECORD |= {"n": 3, "gap": None, "evil": "{{ 7 * 7 }}"}
@@ -24,12 +26,31 @@ RECORD |= {"n": 3, "gap": None, "evil": "{{ 7 * 7 }}"}
         ("{{ row.text.upper() }}{{ row.get('absent', 1) }}{{ row.n.real }}", "<É>13"),
         ("{% for i in range(n) %}{{ i }}{% endfor %}", "012"),
         ("{% for name, cell in row.items() if cell == 3 %}{{ name }}{% endfor %}", "n"),
+        ("{{ row.get('first_name') }}{{ row.get('absent') }}", "Al"),
+        ("{{ row.first_name }} {{ row | length }}", "Al 8"),
+        ("{{ [text, none] | join(',') }}{% for x in [none] %}{{ x }}{% endfor %}", "<é>,"),
         ("{% set key = 'n' %}{{ row[key] }}{{ row['text'] }}", "3<é>"),
     ],
 )
 def test_a_template_is_rendered_alike_on_the_plain_path_and_by_jinja(opened, template, prompt):
     for source in (template, "{% if true %}{% endif %}" + template):
         assert prompts(opened("t.jsonl", as_jsonl([RECORD]), source)) == [prompt]
+
+
+@pytest.mark.parametrize(("kind", "numbers"), [("int", ["4", "0"]), ("float", ["4.5", "0.0"])])
+def test_a_cell_that_is_no_number_does_not_become_zero(opened, kind, numbers):
+    content = 'id,n\n1,4.5\n2,\n3,"1,200"'
+    *good, (code, message) = prompts(opened("t.csv", content, f"{{{{ n | {kind} }}}}"))
+    assert (good, code) == (numbers, "template_error") and "'1,200' is not a number" in message
+    assert prompts(opened("t.csv", content, f"{{{{ n | {kind}(-1) }}}}"))[1:] == ["-1", "-1"]
+
+
+def test_text_in_bytes_and_decimals_read_as_they_would_be_typed(opened):
+    texts = pa.array(["café".encode(), None, b"\xff"])
+    table = pa.table({"text": texts, "n": pa.array([Decimal(0)] * 3, pa.decimal128(20, 8))})
+    *good, (code, message) = prompts(opened("t.parquet", as_parquet(table), "{{ text }} {{ n }}"))
+    assert (good, code) == (["café 0.00000000", " 0.00000000"], "template_error")
+    assert "'text', which is not UTF-8" in message
 
 
 def test_a_column_may_be_named_row(opened):
