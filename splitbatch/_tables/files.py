@@ -26,7 +26,8 @@ _FORMATS: dict[str, Format] = {
     ".json": "jsonl",
 }
 _PACKINGS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-_HIDDEN = (".", "_", "~$")  # as in .crc, _SUCCESS and the lock of an open workbook
+# As in .crc, _SUCCESS, the lock of an open workbook, and the folder that only root may read.
+_HIDDEN = (".", "_", "~$", "lost+found")
 
 
 class File(NamedTuple):
@@ -77,12 +78,27 @@ def find_files(location: str) -> list[str]:
 
 def _find_local(location: str) -> list[str]:
     if os.path.isdir(location):
-        found = Path(location).rglob("*")
-        return _data_files(location, (str(path) for path in found if path.is_file()))
+        found = (os.path.join(folder, name) for folder, names in _walk(location) for name in names)
+        return _data_files(location, filter(os.path.isfile, found))
     if os.path.lexists(location) or not glob.has_magic(location):
         return [location]
     names = filter(os.path.isfile, glob.glob(location, recursive=True))
     return [name for name in names if not _is_hidden(name, location)]
+
+
+def _walk(location: str) -> Iterator[tuple[str, list[str]]]:
+    """Each folder that is not hidden, with its files. Links are followed, to each folder once."""
+
+    def refuse(error: OSError) -> None:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}")
+
+    seen = set()
+    for folder, inner, names in os.walk(Path(location), onerror=refuse, followlinks=True):
+        is_new = (real := os.path.realpath(folder)) not in seen
+        seen.add(real)
+        inner[:] = sorted(name for name in inner if is_new and not name.startswith(_HIDDEN))
+        if is_new:
+            yield folder, names
 
 
 def _find_remote(url: str) -> list[str]:
@@ -121,6 +137,9 @@ def would_find(location: str, name: str) -> bool:
     )
     if name.startswith(f"{location}/"):
         return bool(_data_files(location, [name]))
+    if os.path.isdir(location):  # a link in it may lead to the file's folder
+        parent, folders = os.path.dirname(name), (folder for folder, _ in _walk(location))
+        return bool(_data_files(parent, [name])) and parent in map(os.path.realpath, folders)
     if not glob.has_magic(location) or _is_hidden(name, location):
         return False
     from fsspec.utils import glob_translate

@@ -2,10 +2,12 @@
 
 import csv
 import io
+import logging
 import shlex
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import chain, islice
+from statistics import mode
 from typing import IO
 
 import pyarrow as pa
@@ -19,10 +21,13 @@ from splitbatch._tables.input.columns import listed, loose
 from splitbatch._tables.options import Layout
 from splitbatch._tables.periods import period_frequency
 
+log = logging.getLogger(__name__)
+
 # A longer cell or line refuses the file, since it would have to be held whole to find its end.
 MAX_CHARACTERS = 256 << 20
 _USUAL_DELIMITERS = ",;\t|"
 _TITLE_LINES = 100
+_FIRST_RECORDS = 100  # which show whether rows end in a delimiter
 _FORMULA = r"^([\t\r]|\s*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}])"  # full-width signs too
 _NUMBER = r"^ *[+-]?(\d[\d.,]*|\.\d+)([eE][+-]?\d+)?%? *$"
 
@@ -30,6 +35,7 @@ Row = tuple[int, list[str]]  # with the line on which it starts
 
 
 def read(files: list[File], layout: Layout, delimiter: str) -> pa.RecordBatchReader:
+    files = [file for file in files if file.path.stat().st_size] or files  # parts without rows
     with closing(_rows(files[0], layout, delimiter)) as rows:
         _, names = next(rows)
     schema = pa.schema([*((name, pa.string()) for name in names), FAULT])
@@ -49,12 +55,12 @@ def _batches(
     width = len(header)
     places = sorted(range(width), key=header.__getitem__)
     order = dict(zip(sorted(range(width), key=names.__getitem__), places, strict=True))
-    usual = 0  # the cells of the first record, which shows if rows end in a delimiter
+    first = _first_records(rows)
+    usual, records = mode([len(cells) for _, cells in first] or [0]), chain(first, rows)
     while True:
         flat: list[str] = []  # rather than a list for each row, which the collector would visit
         faults, size = [], 0
-        for line, cells in islice(rows, BATCH_ROWS):
-            usual = usual or len(cells)
+        for line, cells in islice(records, BATCH_ROWS):
             fits = len(cells) == width or (width < len(cells) == usual and not any(cells[width:]))
             faults.append(None if fits else _ragged(file, line, cells, width))
             flat += cells if len(cells) == width else [*cells, *[""] * width][:width]
@@ -64,6 +70,15 @@ def _batches(
             return
         columns = [flat[order[index] :: width] for index in range(width)]
         yield pa.record_batch([*columns, faults], schema=schema)
+
+
+def _first_records(rows: Iterator[Row]) -> list[Row]:
+    first, size = [], 0
+    for row in islice(rows, _FIRST_RECORDS):
+        first.append(row)
+        if (size := size + sum(map(len, row[1]))) > BATCH_BYTES:
+            break
+    return first
 
 
 def _ragged(file: File, line: int, cells: list[str], width: int) -> str:
@@ -94,18 +109,30 @@ def _rows(file: File, layout: Layout, usual: str) -> Generator[Row, None, None]:
         skipinitialspace=0 < header.count(delimiter) == header.count(f"{delimiter} "),
         strict=True,
     )
-    above = line
+    above, may_warn = line, delimiter == "\t" and delimiter in header
     try:
         for cells in reader:
             if "".join(cells).strip():
                 yield line + 1, cells
-            line = above + reader.line_num
+            start, line = line, above + reader.line_num
+            if line - start > 1 and may_warn and _are_whole_rows(cells, line - start):
+                may_warn = False
+                log.warning(
+                    "%s, lines %d to %d: a pair of quotes makes these one row, though each has a "
+                    "row's tabs; if quotes are ordinary characters here, add --literal-quotes",
+                    *(file.name, start + 1, line),
+                )
     except csv.Error as error:
         raise UsageError(
             f"{file.name}, line {line + 1}: a cell in quotes does not end as it should ({error}). "
             "If quotes are ordinary characters in this file, add --literal-quotes; if the "
             "delimiter is another, add --delimiter"
         ) from None
+
+
+def _are_whole_rows(cells: list[str], lines: int) -> bool:
+    """Whether the lines of one record have as many tabs as if each were a record."""
+    return "".join(cells).count("\t") == (len(cells) - 1) * (lines - 1) > 0
 
 
 def _delimiter(header: str, usual: str) -> str:

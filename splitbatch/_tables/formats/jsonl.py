@@ -1,7 +1,8 @@
 """JSON objects as records, with a column for each key."""
 
+import logging
 from collections.abc import Iterator
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from typing import IO, Any
 
 import pyarrow as pa
@@ -19,11 +20,26 @@ from splitbatch._tables.cells import (
 )
 from splitbatch._tables.files import File
 
+log = logging.getLogger(__name__)
+
 
 def read(files: list[File], max_bytes: int) -> pa.RecordBatchReader:
     if len(files) == 1:
         check_usable(files[0].path, max_bytes)
-    return typed_table(chain.from_iterable(_records(file, max_bytes) for file in files))
+    records = chain.from_iterable(_records(file, max_bytes) for file in files)
+    first = list(islice(records, 2))
+    if len(first) == 1 and _holds_columns(first[0]):
+        log.warning(
+            "%s is read as one record, but seems to hold whole columns or many records; a table in "
+            'JSON is a list of records, as pandas writes it with orient="records"',
+            files[0].name,
+        )
+    return typed_table(chain(first, records))
+
+
+def _holds_columns(record: dict[str, Any]) -> bool:
+    cells = [cell for key, cell in record.items() if key != FAULT.name]
+    return bool(cells) and all(isinstance(cell, dict | list) and len(cell) > 1 for cell in cells)
 
 
 def _records(file: File, max_bytes: int) -> Iterator[dict[str, Any]]:

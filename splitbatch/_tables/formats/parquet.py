@@ -13,6 +13,7 @@ from jobs.input.decoding import too_large
 from protocol.errors import UsageError
 from splitbatch._tables.cells import BATCH_BYTES, BATCH_ROWS
 from splitbatch._tables.files import File
+from splitbatch._tables.formats.pandas_index import RangeIndex, range_index
 
 _GROUP_BYTES = 16 << 20
 _LEAST_REQUEST_BYTES = 32
@@ -23,7 +24,8 @@ def read(files: list[File], max_bytes: int) -> pa.RecordBatchReader:
     schema, size = None, 0
     for file in files:
         with _named(file):
-            own = pq.read_schema(file.path)
+            index = _index_of(file)
+            own = index.schema if index else pq.read_schema(file.path)
             if schema is None or own.equals(schema):
                 schema = schema or own
             else:
@@ -32,6 +34,10 @@ def read(files: list[File], max_bytes: int) -> pa.RecordBatchReader:
         if size > max_bytes:
             raise too_large(max_bytes)
     return pa.RecordBatchReader.from_batches(schema, _conformed(files, schema))
+
+
+def _index_of(file: File) -> RangeIndex | None:
+    return range_index(pq.read_schema(file.path), pq.read_metadata(file.path).num_rows)
 
 
 def _nullable(schema: pa.Schema) -> pa.Schema:
@@ -55,8 +61,11 @@ def _unpacked_size(path: Path, enough: int) -> int:
 def _conformed(files: list[File], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
     for file in files:
         with _named(file):
+            index, done = _index_of(file), 0
             for batch in batches(file.path):
                 batch.validate(full=True)  # text that is not UTF-8, for one
+                if index:
+                    batch, done = index.added_to(batch, done), done + batch.num_rows
                 if not batch.schema.equals(schema):
                     names, rows = batch.schema.names, batch.num_rows
                     columns = [batch[n] if n in names else pa.nulls(rows) for n in schema.names]

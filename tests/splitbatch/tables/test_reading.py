@@ -15,8 +15,9 @@ from jobs.input.reader import read_rows
 from jobs.input.scanner import MAX_ROW_BYTES
 from protocol.errors import UsageError
 from splitbatch._tables.cells import BATCH_BYTES
-from splitbatch._tables.files import File
-from splitbatch._tables.formats import delimited, parquet
+from splitbatch._tables.files import File, find_files, would_find
+from splitbatch._tables.formats import delimited, parquet, read_table
+from splitbatch._tables.options import Layout
 from tests.splitbatch.tables.samples import (
     HEADER,
     ROWS,
@@ -121,6 +122,52 @@ def test_a_row_with_too_many_or_too_few_cells_fails_alone(opened):
     assert "line 7: the row has 3 cell(s)" in shifted[1]
     assert "line 4: the row has 3 cell(s)" in long[1] and "leaves 'd'" in long[1]
     assert "line 5: the row has 1 cell(s)" in short[1] and last == "e"
+
+
+def test_a_first_row_with_a_bare_comma_does_not_pass_for_one_that_ends_in_a_delimiter(opened):
+    content = "id,text,note\n1,Hello, world,\n2,fine,\n3,good,x\n4,Good, bad,\n5,ok,\n"
+    failed = [not isinstance(prompt, str) for prompt in prompts(opened("t.csv", content))]
+    assert failed == [True, False, False, True, False]
+
+
+def test_stray_quotes_that_join_rows_of_a_tsv_file_are_pointed_out(opened, caplog):
+    assert prompts(opened("t.tsv", 'id\ttext\n1\t"two\nlines"\n')) == ["two\nlines"]
+    assert not caplog.text
+    opened("t.tsv", 'id\ttext\n1\t"Great\n2\tfine\n3\tit is 15"\n4\tok\n').requests()
+    assert re.search("lines 2 to 4: .*--literal-quotes", caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("content", "warns"),
+    [
+        ('{"id": {"0": 1, "1": 2}, "text": {"0": "a", "1": "b"}}', True),
+        ('{"text": ["a", "b"]}', True),
+        ('{"text": "a", "tags": ["a", "b"]}', False),
+        ('{"text": ["a", "b"]}\n' * 2, False),
+    ],
+)
+def test_json_that_holds_columns_is_pointed_out(opened, caplog, content, warns):
+    opened("t.json", content).requests()
+    assert ('orient="records"' in caplog.text) == warns
+
+
+def test_an_empty_part_among_csv_files_is_passed_over(tmp_path):
+    files = [File(f"{n}.csv", tmp_path / f"{n}.csv") for n in range(3)]
+    for file, content in zip(files, ["", "text\na\n", ""], strict=True):
+        file.path.write_text(content)
+    assert read_table(files, Layout(), 1000).read_all()["text"].to_pylist() == ["a"]
+
+
+def test_a_folder_includes_each_linked_folder_once(tmp_path):
+    folder, other = tmp_path / "in", tmp_path / "other"
+    for each in folder, other:
+        each.mkdir()
+        (each / "a.csv").touch()
+    for name, target in {"2024": other, "latest": other, ".old": other, "loop": folder}.items():
+        (folder / name).symlink_to(target)
+    assert find_files(str(folder)) == [str(folder / "2024/a.csv"), str(folder / "a.csv")]
+    assert would_find(str(folder), str(other / "out.csv"))
+    assert not would_find(str(folder), str(tmp_path / "out.csv"))
 
 
 def test_a_broken_json_record_fails_alone(opened):

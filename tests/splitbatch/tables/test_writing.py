@@ -4,6 +4,7 @@ import datetime
 import io
 import json
 import math
+import re
 from decimal import Decimal
 from unittest.mock import patch
 
@@ -144,6 +145,21 @@ def test_pandas_reads_its_frame_back_whatever_its_columns_were_named(through, na
     assert list(back.loc["first"][:2]) == ["u", "v"]
 
 
+def test_a_pandas_index_that_is_stored_only_as_a_range_is_a_column(through, opened, tmp_path):
+    import pandas as pd
+
+    frame = pd.DataFrame({"text": list("abcdef")}, index=pd.RangeIndex(101, 113, 2, name="id"))
+    ids = prompts(opened("t.parquet", frame.to_parquet(), "{{ id }}"))
+    assert ids == list(map(str, frame.index))
+    assert [
+        row["id"] for row in read_back(through("t.parquet", frame.to_parquet(), "o.csv"))
+    ] == ids
+    part = opened("t.parquet", frame.to_parquet()).select([0, 3])
+    with (tmp_path / "part.parquet").open("wb") as file:
+        write_results(output(answer(1), answer(2)), part.table(), file, "part.parquet")
+    assert pd.read_parquet(tmp_path / "part.parquet")["text"].to_dict() == {101: "a", 107: "d"}
+
+
 def test_rows_of_every_type_can_be_picked():
     table = pa.concat_tables([TYPED, TYPED]).combine_chunks()
     picked = with_answers(table.to_reader(), output(answer(1), answer(4))).read_all()
@@ -159,8 +175,15 @@ def test_no_format_rounds_or_drops_a_value(through, out):
     first, second = ({name: str(cell) for name, cell in row.items()} for row in rows)
     assert (first["big"], first["small"], first["blob"]) == (str(2**63 - 1), "0.1", "/w==")
     assert (second["price"], second["day"]) == ("-12345678901234567.89", "1850-01-01")
-    assert "00:00:00.000000001" in first["at"] and second["small"].lower().startswith("inf")
+    assert ("T" if out == "o.jsonl" else " ") + "00:00:00.000000001" in first["at"]
+    assert second["small"].lower().startswith("inf")
     assert "0.30000000000000004" in first["nested"] and "Infinity" in first["nested"]
+
+
+@pytest.mark.parametrize("out", ["o.jsonl", "o.csv"])
+def test_a_small_decimal_is_written_without_an_exponent(through, out):
+    table = pa.table({"n": pa.array([Decimal("1e-8")], pa.decimal128(20, 8))})
+    assert re.search(r"[:\n]0\.00000001,", through("t.parquet", as_parquet(table), out).read_text())
 
 
 def test_cells_that_python_cannot_hold_are_written_as_text(through):
