@@ -22,6 +22,7 @@ from unittest.mock import patch
 import psutil
 
 from benchmarks.scale import InstantWorker
+from jobs.input.decoding import ANY_SIZE
 from splitbatch._launch import cluster
 from splitbatch._launch.process import our_command
 from splitbatch._launch.settings import load_config
@@ -57,7 +58,7 @@ def check_output(path: Path, rows: int) -> None:
     from splitbatch._tables.options import Layout
 
     seen = 0
-    for batch in read_table([File(path.name, path)], Layout(), 1 << 62):
+    for batch in read_table([File(path.name, path)], Layout(), ANY_SIZE):
         ids = [f"{n:09}" for n in range(seen, seen + len(batch))]
         if batch["id"].to_pylist() != ids or not all(batch["answer"].to_pylist()):
             raise SystemExit(f"a row after row {seen} is out of place or has no answer")

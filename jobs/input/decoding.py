@@ -12,6 +12,7 @@ from typing import IO, cast
 from protocol.errors import UsageError
 
 CHUNK_BYTES = 1 << 20
+ANY_SIZE = 1 << 62  # as a `max_bytes` that sets no limit
 
 # The second form of zstd starts with a frame to skip, as pzstd writes it.
 _PACKINGS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
-from jobs.input.decoding import unpacked
+from jobs.input.decoding import ANY_SIZE, unpacked
 from jobs.input.reader import read_rows
 from jobs.store.output.responses import chat_choice
 from jobs.validation.rows import RowParser
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 _EXAMPLES = 3
 _SHOWN_CHARACTERS = 300
-_ANY_SIZE = 1 << 62
 
 
 def examples(config: Config, requests: Path, output: Iterable[bytes]) -> Iterator[str]:
@@ -136,7 +135,7 @@ def has_more_rows(config: Config, location: str, rows: int) -> bool:
 
 def _row_counts(file: File) -> Iterator[int]:
     if format_of(file.name) in (None, "jsonl") or not file.path.stat().st_size:
-        return (chunk.count(b"\n") for chunk in unpacked(file.path, _ANY_SIZE))
+        return (chunk.count(b"\n") for chunk in unpacked(file.path, ANY_SIZE))
     from splitbatch._tables.formats import read_table
 
-    return (batch.num_rows for batch in read_table([file], Layout(), _ANY_SIZE))
+    return (batch.num_rows for batch in read_table([file], Layout(), ANY_SIZE))

@@ -24,7 +24,7 @@ from splitbatch._launch.commits import follow_cluster
 from splitbatch._worker.engine import Assignment, Engine
 from splitbatch._worker.group import Group
 from splitbatch._worker.pooling_engines import EncoderEngine, PoolingEngine
-from splitbatch._worker.reader import Prepared, Reader, failed
+from splitbatch._worker.reader import Delivered, Reader, failed
 from splitbatch._worker.tuning import avoid_pauses, within_openmp_limits
 from tokenization.grammars import Grammars
 from tokenization.sequences import ChoiceState
@@ -32,7 +32,7 @@ from tokenization.sequences import ChoiceState
 log = logging.getLogger(__name__)
 
 # None only wakes the step loop.
-Incoming = Prepared | Pulled | m.Applied | None
+Incoming = Delivered | Pulled | m.Applied | None
 # A Reset passes through all the queues, behind everything that it voids.
 Outgoing = m.Event | ChoiceState | PooledStep | m.Reset
 

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _ENCODED_AT_ONCE = 64  # prompts: enough for all cores, without keeping the first ones waiting
 _POOLED_AT_ONCE = 512  # a step of an encoder takes about as many
 
-Prepared = Assignment | PooledTasks | m.Command | m.Failed
+Delivered = Assignment | PooledTasks | m.Command | m.Failed
 
 
 class Reader:
@@ -40,7 +40,7 @@ class Reader:
         tokenizer: Tokenizer,
         grammars: Grammars,
         max_len: int,
-        deliver: Callable[[Prepared], None],
+        deliver: Callable[[Delivered], None],
     ) -> None:
         self.commands: SimpleQueue[list[m.Command]] = SimpleQueue()
         self._to_compile: Queue[m.Prefill | m.Decode | m.Abort] = Queue()

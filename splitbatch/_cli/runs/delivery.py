@@ -38,7 +38,7 @@ class Delivery:
     table: Path | None
     escape_formulas: bool
     fresh: bool
-    pilot: bool
+    limited: bool  # by --limit or --sample, even if that leaves every row
     shard: Shard | None
     _is_written: bool = field(default=False, init=False)
 
@@ -71,7 +71,7 @@ class Delivery:
         Whatever goes wrong with it is left for `deliver` to meet again, and costs no row.
         """
         is_parquet_file = self.output.identity != "-" and format_of(self.output.name) == "parquet"
-        if not (self.table and is_parquet_file) or self.pilot:
+        if not (self.table and is_parquet_file) or self.limited:
             yield
             return
         stop = Event()
@@ -143,5 +143,5 @@ class Delivery:
         write_results(rows, self.table, file, name, self.escape_formulas)
 
     def _would_lose_rows(self, job: Job) -> bool:
-        guarded = self.pilot and not self.fresh and self.output.exists()
+        guarded = self.limited and not self.fresh and self.output.exists()
         return guarded and has_more_rows(self.config, self.output.name, job.totals.rows)

@@ -59,7 +59,7 @@ def run_job(
                 raise UsageError(f"cannot write {out}: the next run would read it as input")
             part = selection.of(source)
             rows, table, pilot = part.source.requests(), part.source.table(), bool(part.pilot_of)
-            limited = bool(selection.limit or selection.sample)  # even if that is every row
+            limited = bool(selection.limit or selection.sample)
             delivery = Delivery(config, output, table, escape_formulas, fresh, limited, part.shard)
             delivery.refuse_other_shard()
             if part.is_empty:

@@ -6,7 +6,7 @@ from typing import IO
 import msgspec
 import pyarrow as pa
 
-from jobs.input.decoding import check_size, unpacked
+from jobs.input.decoding import ANY_SIZE, check_size, unpacked
 from protocol.errors import UsageError
 from splitbatch._tables.files import File, Format, format_of
 from splitbatch._tables.formats import delimited, jsonl, parquet, xlsx
@@ -66,7 +66,7 @@ def _format(file: File) -> Format:
     """A pipe has no extension, so its first bytes decide."""
     if kind := format_of(file.name):
         return kind
-    start = next(unpacked(file.path, 1 << 62), b"").lstrip(b"\xef\xbb\xbf \r\n")
+    start = next(unpacked(file.path, ANY_SIZE), b"").lstrip(b"\xef\xbb\xbf \r\n")
     if start.startswith((b"{", b"[")):
         return "jsonl"
     return "parquet" if start[:4] == b"PAR1" else "xlsx" if start[:4] == b"PK\x03\x04" else "csv"

@@ -8,7 +8,7 @@ from typing import IO, NamedTuple
 import msgspec
 import pyarrow as pa
 
-from jobs.input.decoding import check_size, open_unpacked
+from jobs.input.decoding import ANY_SIZE, check_size, open_unpacked
 from protocol.errors import UsageError
 from splitbatch._tables.cells import FAULT, python_cells, typed_table
 from splitbatch._tables.files import File, format_of
@@ -17,7 +17,6 @@ from splitbatch._tables.options import Layout
 from splitbatch._tables.output.writing import write_results, write_table
 from splitbatch._tables.shards import COLUMN, Shard, read_mark
 
-_ANY_SIZE = 1 << 62
 _MOST_NAMED = 20
 _LONGEST_MARK = 200
 # An input that has a column of this name gives the mark a suffix.
@@ -159,7 +158,7 @@ def part_in(file: File) -> _Part | None:
 def _split_lines(file: File) -> Iterator[tuple[bytes, str | None]]:
     """Each line without its mark, and the mark."""
     try:
-        check_size(file.path, _ANY_SIZE)
+        check_size(file.path, ANY_SIZE)
     except UsageError as error:
         raise UsageError(f"{file.name}: {error}") from error
     with open_unpacked(file.path) as lines:
@@ -170,7 +169,7 @@ def _split_lines(file: File) -> Iterator[tuple[bytes, str | None]]:
 
 def _read(file: File) -> pa.RecordBatchReader:
     try:
-        return read_table([file], Layout(), _ANY_SIZE)
+        return read_table([file], Layout(), ANY_SIZE)
     except xlsx.NoRows:
         return pa.RecordBatchReader.from_batches(pa.schema([]), [])
 
