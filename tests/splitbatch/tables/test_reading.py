@@ -3,6 +3,7 @@
 import datetime
 import gzip
 import io
+import random
 import re
 import shlex
 import zipfile
@@ -363,3 +364,22 @@ def test_batch_rows_are_read_whatever_their_name_or_packing(opened):
     for name, content in [("rows.csv", b'{"prompt": "a"}'), ("r.zst", zstd(b'{"prompt": "a"}'))]:
         [row] = read_rows(opened(name, content, template=None).requests(), 1 << 30)
         assert row.value == {"prompt": "a"}
+
+
+@pytest.mark.parametrize("name", ["t.jsonl", "t.csv", "t.xlsx", "t.parquet"])
+@pytest.mark.parametrize("seed", range(3))
+def test_each_prompt_has_its_own_records_cells_whichever_are_missing(opened, name, seed):
+    chance, keys = random.Random(seed), list("abcde")
+    records = [
+        {key: f"{key}{row}" for key in chance.sample(keys, min(row + 1, chance.randint(1, 5)))}
+        for row in range(30)
+    ]
+    chance.shuffle(keys)
+    rows = [keys, *([record.get(key) for key in keys] for record in records)]
+    table = pa.table({key: [record.get(key) for record in records] for key in keys})
+    forms = {"t.jsonl": as_jsonl(records), "t.csv": as_csv(rows), "t.xlsx": as_xlsx(rows)}
+    content = forms.get(name) or as_parquet(table)
+    expected = ["|".join(record.get(key, "") for key in "abcde") for record in records]
+    by_key = "{% for key in 'abcde' %}{{ '' if loop.first else '|' }}{{ row[key] }}{% endfor %}"
+    for template in "{{ a }}|{{ b }}|{{ c }}|{{ d }}|{{ e }}", by_key:
+        assert prompts(opened(name, content, template)) == expected
