@@ -5,6 +5,7 @@ table. So its index, its types and any objects that Arrow cannot hold stay as th
 """
 
 import datetime
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -149,10 +150,11 @@ class _Dicts(Frame):
 
 def _from_python(cells: list[Any]) -> pa.Array:
     """Arrow would make one type of a mixed column, and so 1 into 1.0, but JSON keeps each cell."""
+    cells = [None if isinstance(cell, float) and math.isnan(cell) else cell for cell in cells]
     given = [cell for cell in cells if cell is not None]
     kinds = set(map(type, given))
     if len(kinds) == 1 and (kinds <= _SCALARS or _are_times_of_one_zone(given)):
-        return pa.array(cells, _LARGE.get(kinds.pop()), from_pandas=True)  # NaN is missing
+        return pa.array(cells, _LARGE.get(kinds.pop()), from_pandas=True)
     encode = msgspec.json.Encoder(enc_hook=_plain).encode
     cells = [cell if isinstance(cell, _JSON) else _plain(cell) for cell in cells]
     texts = pa.array([None if cell is None else encode(cell) for cell in cells], pa.large_string())
@@ -168,6 +170,8 @@ def _are_times_of_one_zone(cells: list[Any]) -> bool:
 def _plain(cell: Any) -> Any:
     if is_pillow_image(cell):
         return data_url(cell)
+    if isinstance(cell, bytes):
+        return cell.decode()
     return cell.tolist() if hasattr(cell, "tolist") else str(cell)
 
 

@@ -152,7 +152,10 @@ def job_options(
     if not isinstance(params, SamplingParams | None):
         raise TypeError("sampling_params must be one of splitbatch's SamplingParams")
     given = request_fields(params) if params else {}
-    if "logprobs" in given and "chat" in str(fields.get("url", "chat")):  # as a chat spells it
+    url = str(fields.get("url", "chat"))
+    if params and params.max_tokens is None and "completions" in url and "chat" not in url:
+        given["n_predict"] = -1  # no limit, where the route's default would be 16
+    if "logprobs" in given and "chat" in url:  # as a chat spells it
         given |= {"logprobs": True, "top_logprobs": given["logprobs"]}
     return {
         "template": template,

@@ -126,6 +126,19 @@ def test_sampling_params_fit_either_route():
         fields({"logprobs": 2})
 
 
+def test_a_completion_without_max_tokens_goes_past_the_routes_default(llm):
+    params = SamplingParams(max_tokens=None, ignore_eos=True)
+    table, options = [{"text": "river " * 5000}], {"truncate_prompt_tokens": -1}
+    [row] = llm.map(table, "{{ text }}", sampling_params=params, url="/v1/completions", **options)
+    assert row["completion_tokens"] > 16
+
+
+def test_bytes_beside_other_cells_are_sent_as_their_text():
+    assert as_sent([{"cell": x} for x in ("a", b"b", float("nan"))]) == ["a", "b", None]
+    with pytest.raises(ValueError, match="'cell' cannot be read"):
+        as_sent([{"cell": "a"}, {"cell": b"\xff"}])
+
+
 def as_sent(table):
     [batch] = pa.ipc.open_stream(frame_of(table).encode([0]))
     return [None if cell is None else str(cell) for cell in python_cells(batch, 0)]
