@@ -12,10 +12,12 @@ from jinja2.visitor import NodeTransformer
 
 from splitbatch._tables.input.columns import loose
 
+_NOT_GIVEN: Any = object()
+
 
 class CellEnvironment(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
-        super().__init__(undefined=jinja2.StrictUndefined, finalize=_or_empty)
+        super().__init__(undefined=jinja2.StrictUndefined, finalize=as_value)
         # Jinja's own escapes HTML and sorts keys.
         self.filters["tojson"] = partial(json.dumps, ensure_ascii=False, default=str)
         self.filters["join"] = _join
@@ -34,7 +36,10 @@ class CellEnvironment(ImmutableSandboxedEnvironment):
         value = super().getitem(cell, key)
         if callable(value) and not isinstance(value, jinja2.Undefined):  # as in `text.title`
             return self.undefined(obj=cell, name=key)
-        return _or_empty(value)
+        return as_value(value)
+
+    def getattr(self, cell: Any, name: str) -> Any:
+        return super().getattr({} if name == "get" and cell == "" else cell, name)
 
 
 class Record(dict[str, Any]):
@@ -68,20 +73,35 @@ class _KeysFirst(NodeTransformer):
         return node
 
 
-def _or_empty(value: Any) -> Any:
-    return "" if value is None else value
+class _Binary(bytes):
+    """A template may test or measure these, but not show them."""
+
+    def __repr__(self) -> str:
+        raise ValueError("it shows bytes that are not UTF-8 text")
+
+    __str__ = __repr__
+
+
+def as_value(cell: Any) -> Any:
+    """An empty cell is empty text, and never the word None. Some programs store text as bytes."""
+    if type(cell) is not bytes:
+        return "" if cell is None else cell
+    try:
+        return cell.decode()
+    except UnicodeDecodeError:
+        return _Binary(cell)
 
 
 @jinja2.pass_eval_context
 def _join(context: nodes.EvalContext, items: Iterable[Any], *rest: Any, **named: Any) -> str:
-    return filters.sync_do_join(context, map(_or_empty, items), *rest, **named)
+    return filters.sync_do_join(context, map(as_value, items), *rest, **named)
 
 
 def _number(
-    parse: Callable[..., Any], cell: Any, default: Any = None, *rest: Any, **named: Any
+    parse: Callable[..., Any], cell: Any, default: Any = _NOT_GIVEN, *rest: Any, **named: Any
 ) -> Any:
     """Jinja's own filters give 0 for `1,200` or `N/A`."""
-    number = parse(cell or 0 if default is None else cell, default, *rest, **named)
-    if number is None:
+    number = parse(cell or 0 if default is _NOT_GIVEN else cell, default, *rest, **named)
+    if number is _NOT_GIVEN:
         raise ValueError(f"{cell!r} is not a number")
     return number

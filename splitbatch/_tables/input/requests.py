@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice
-from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -14,6 +13,7 @@ from protocol.errors import Failure, RowError, UsageError
 from splitbatch._tables.cells import BATCH_BYTES, FAULT, as_text, faults_of, python_cells
 from splitbatch._tables.input.columns import find_columns, listed
 from splitbatch._tables.input.images import image_parts
+from splitbatch._tables.input.jinja import as_value
 from splitbatch._tables.input.job_fields import is_chat, job_fields, messages_field
 from splitbatch._tables.input.templates import Template, variable
 from splitbatch._tables.options import JobOptions
@@ -75,8 +75,7 @@ class RequestBuilder:
     def _group(self, batch: pa.RecordBatch, places: Iterator[int]) -> list[Json]:
         """Column by column, which takes half the time of row by row."""
         size = batch.num_rows
-        unreadable: dict[int, Failure] = {}
-        cells = {index: _template_cells(batch, index, unreadable) for index in self.columns}
+        cells = {index: list(map(as_value, python_cells(batch, index))) for index in self.columns}
         ids = [f"row-{place + 1}" for place in islice(places, size)]
         if self._id is not None:
             own = map(as_text, python_cells(batch, self._id))
@@ -86,7 +85,7 @@ class RequestBuilder:
         rows = list(map(self._row, ids, texts, systems))
         if self._images:
             failures = self._add_images(batch, rows) | failures
-        for row, failure in (system_failures | failures | unreadable | faults_of(batch)).items():
+        for row, failure in (system_failures | failures | faults_of(batch)).items():
             rows[row] = failed_row(ids[row], failure)
         return rows
 
@@ -110,21 +109,6 @@ class RequestBuilder:
         if system:
             messages.insert(0, {"role": "system", "content": system})
         return {"custom_id": custom_id, self._messages: messages, **self._fields}
-
-
-def _template_cells(batch: pa.RecordBatch, index: int, failures: dict[int, Failure]) -> list[Any]:
-    """An empty cell is empty text, and never the word None. Some programs store text as bytes."""
-    cells: list[Any] = ["" if cell is None else cell for cell in python_cells(batch, index)]
-    if bytes in set(map(type, cells)):
-        for row, cell in enumerate(cells):
-            try:
-                cells[row] = cell.decode() if cell else ""
-            except UnicodeDecodeError:
-                message = (
-                    f"the template reads {batch.schema.names[index]!r}, which is not UTF-8 text"
-                )
-                failures[row] = Failure("template_error", message)
-    return cells
 
 
 def _doubt_constant(template: str, columns: list[str], has_images: bool) -> None:

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import repeat
 from typing import Any
 
@@ -71,7 +72,8 @@ class Template:
             parts = (
                 repeat(p, rows) if isinstance(p, str) else map(str, cells[p]) for p in self._pieces
             )
-            return list(map("".join, zip(*parts, strict=True))), {}
+            with suppress(ValueError):  # of bytes that are no text; Jinja then finds their rows
+                return list(map("".join, zip(*parts, strict=True))), {}
         texts, failures = [""] * rows, {}
         for row in range(rows):
             variables = {name: cells[index][row] for name, index in self._variables.items()}

@@ -43,6 +43,8 @@ def test_a_cell_that_is_no_number_does_not_become_zero(opened, kind, numbers):
     *good, (code, message) = prompts(opened("t.csv", content, f"{{{{ n | {kind} }}}}"))
     assert (good, code) == (numbers, "template_error") and "'1,200' is not a number" in message
     assert prompts(opened("t.csv", content, f"{{{{ n | {kind}(-1) }}}}"))[1:] == ["-1", "-1"]
+    is_none = f"{{{{ n | {kind}(none) is none }}}}"
+    assert prompts(opened("t.csv", content, is_none)) == ["False", "True", "True"]
 
 
 def test_text_in_bytes_and_decimals_read_as_they_would_be_typed(opened):
@@ -50,7 +52,19 @@ def test_text_in_bytes_and_decimals_read_as_they_would_be_typed(opened):
     table = pa.table({"text": texts, "n": pa.array([Decimal(0)] * 3, pa.decimal128(20, 8))})
     *good, (code, message) = prompts(opened("t.parquet", as_parquet(table), "{{ text }} {{ n }}"))
     assert (good, code) == (["café 0.00000000", " 0.00000000"], "template_error")
-    assert "'text', which is not UTF-8" in message
+    assert "bytes that are not UTF-8" in message
+
+
+def test_bytes_that_are_no_text_fail_a_row_only_if_they_are_shown(opened):
+    content = as_parquet(pa.table({"title": ["a"], "png": [b"\x89P"], "m": [{"k": b"v"}]}))
+    template = "{{ row.get('title') }} {% if png %}{{ png.hex() }}{% endif %} {{ m.k }}"
+    assert prompts(opened("t.parquet", content, template)) == ["a 8950 v"]
+    assert prompts(opened("t.parquet", content, "{{ row | tojson }}"))[0][0] == "template_error"
+
+
+def test_get_finds_a_key_that_some_objects_lack(opened):
+    content = as_jsonl([{"m": {"k": "v"}}, {"m": {}}, {"m": None}])
+    assert prompts(opened("t.jsonl", content, "<{{ m.get('k') }}>")) == ["<v>", "<>", "<>"]
 
 
 def test_a_column_may_be_named_row(opened):
