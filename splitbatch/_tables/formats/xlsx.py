@@ -30,7 +30,7 @@ _TITLE_ROWS = 100
 # XML cannot hold these characters, so a workbook spells them as _x000D_, and that "_" likewise.
 _NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _ESCAPE = re.compile(r"_x(00[0-9A-Fa-f]{2}|FFF[EF])_")
-_PADDED = re.compile("00+")
+_PADDED = re.compile("0[0 -]*0")
 
 Key = tuple[str, int]  # a column's name, and how many to its left have the same
 
@@ -118,11 +118,20 @@ def _value(cell: Any) -> Any:
     value = cell.value
     if type(value) is str:
         return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), value)
-    if type(value) is int and value >= 0 and _PADDED.fullmatch(cell.number_format):
-        return str(value).zfill(len(cell.number_format))  # a code such as 007
+    if type(value) is int and value >= 0:
+        mask = cell.number_format.partition(";")[0].replace("\\", "")
+        if _PADDED.fullmatch(mask):
+            return _as_code(value, mask)
     if type(value) is datetime.datetime and value.time() == datetime.time():
         return value if "h" in cell.number_format.lower() else value.date()
     return value
+
+
+def _as_code(number: int, mask: str) -> str:
+    """Such as 007, or 00000-1234. Digits that the mask has no place for go in front."""
+    digits = [*str(number).zfill(mask.count("0"))]
+    filled = [digits.pop() if place == "0" else place for place in reversed(mask)]
+    return "".join([*digits, *reversed(filled)])
 
 
 @contextmanager
@@ -241,5 +250,9 @@ def _writable(cell: Any) -> Any:
         case datetime.date() if cell.year > 1900:
             return cell
         case datetime.time():
+            return cell
+        case datetime.timedelta() if cell.days >= 0 and not cell % datetime.timedelta(
+            milliseconds=1
+        ):
             return cell
     return _NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", as_text(cell))

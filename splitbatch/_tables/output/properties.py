@@ -15,6 +15,7 @@ _SCALARS = {
     "number": pa.float64(),
     "boolean": pa.bool_(),
 }
+_TYPING = frozenset({"type", "const", "enum", "$ref", "allOf", "anyOf", "oneOf"})
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 
 
@@ -53,12 +54,23 @@ def _type(parts: list[dict[str, Any]], root: Any, nested: bool = False) -> pa.Da
         values = [part["const"]] if "const" in part else part.get("enum")
         if isinstance(values, list):
             names.update(_JSON_TYPES.get(type(value), "object") for value in values)
+        if _has_open_branch(part) or "prefixItems" in part or isinstance(part.get("items"), list):
+            return pa.json_()
     names -= {"null", "integer"} if "number" in names else {"null"}
     if names == {"array"} and not nested:
         items = [item for part in parts for item in _parts(part.get("items"), root)]
         if (item := _type(items, root, nested=True)) != pa.json_():
             return pa.list_(item)
     return _SCALARS.get(names.pop(), pa.json_()) if len(names) == 1 else pa.json_()
+
+
+def _has_open_branch(schema: dict[str, Any]) -> bool:
+    """Whether a union, which has no type itself, has a branch that gives none either."""
+    unions = (schema.get(keyword) for keyword in ("anyOf", "oneOf"))
+    branches = (branch for union in unions if isinstance(union, list) for branch in union)
+    return "type" not in schema and any(
+        not isinstance(branch, dict) or _TYPING.isdisjoint(branch) for branch in branches
+    )
 
 
 def parse_answer(text: str | None) -> dict[str, Any]:
@@ -73,6 +85,8 @@ def parse_answer(text: str | None) -> dict[str, Any]:
 def property_cells(values: list[Any], kind: pa.DataType) -> pa.Array:
     """A value that the type cannot hold is null here, and stands only in `answer`."""
     try:
+        if kind == pa.float64():  # Arrow refuses an integer that it would round
+            values = [float(value) if type(value) is int else value for value in values]
         return arrow_cells(values, kind)
     except (pa.ArrowException, OverflowError):
         if len(values) == 1:

@@ -205,6 +205,16 @@ def replaced_in_sheet(content, old, new):
     return file.getvalue()
 
 
+@pytest.mark.parametrize(
+    ("mask", "text"), [(r"00000\-0000", "00000-1234"), ("00000;@", "01234"), ("0-0", "123-4")]
+)
+def test_a_code_in_a_workbook_keeps_its_zeros(opened, mask, text):
+    content = as_xlsx(
+        [["text"], [1234]], lambda book: setattr(book.active["A2"], "number_format", mask)
+    )
+    assert prompts(opened("t.xlsx", content)) == [text]
+
+
 def test_a_workbooks_cells_read_as_they_were_typed(opened, caplog):
     day, moment = datetime.date(2024, 1, 31), datetime.datetime(2024, 1, 31, 8, 30)
     cells = [7, 12, 12.5, "007", day, moment, True, "#DIV/0!", "a_x000D_b", "=1+1", "=2+2"]

@@ -114,6 +114,22 @@ def test_each_property_of_a_schema_gets_a_column_of_its_type():
     ]
 
 
+@pytest.mark.parametrize(
+    ("schema", "value", "cell"),
+    [
+        ({"type": "array", "prefixItems": [{}], "items": {"type": "integer"}}, [1.5], "[1.5]"),
+        ({"anyOf": [{"type": "integer"}, {"properties": {"a": {}}}]}, {"a": 1}, '{"a":1}'),
+        ({"anyOf": [{"type": "integer"}, {}]}, 1.5, "1.5"),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, 1, 1),
+        ({"type": "number"}, 10**16, 1e16),
+    ],
+)
+def test_a_propertys_column_holds_whatever_its_schema_allows(schema, value, cell):
+    rows = output(answer(1, json.dumps({"p": value})))
+    table = with_answers(None, rows, {"properties": {"p": schema}}).read_all()
+    assert table["answer.p"].to_pylist() == [cell]
+
+
 TYPED = pa.table(
     {
         "big": [2**63 - 1, None],
@@ -223,8 +239,9 @@ def test_json_records_come_back_as_they_were(through):
 
 
 def test_a_workbooks_cells_keep_their_types(through):
-    header = ["n", "day", "ok", "code"]
-    rows = [[12, datetime.datetime(2024, 1, 31), True, "007"], [0.5, None, False, "1e5"]]
+    header = ["n", "day", "ok", "code", "took"]
+    rows = [[12, datetime.datetime(2024, 1, 31), True, "007"], [0.5, None, False, "1e5", None]]
+    rows[0].append(datetime.timedelta(hours=30))
     found = read_back(through("t.xlsx", as_xlsx([header, *rows]), "o.xlsx"))
     assert repr([[row[name] for name in header] for row in found]) == repr(rows)
 
