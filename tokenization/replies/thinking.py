@@ -52,6 +52,8 @@ class Thinking(Reader):
         self._known = known
         self._tags = THINK  # of the latest thought
         self._held = b""
+        self._gap = b""
+        self._has_answer = False  # more than white space
         if not self._constrained:
             self._interruptions = known.anywhere
         chat = request.prompt
@@ -62,6 +64,12 @@ class Thinking(Reader):
             self._follow_prompt(b"".join(map(vocabulary.token_bytes, prompt_ids[-_PROMPT_TAIL:])))
 
     def push(self, token: int) -> bytes | None:
+        piece = self._read_token(token)
+        if piece and not self._has_answer:
+            self._has_answer = not piece.isspace()
+        return piece
+
+    def _read_token(self, token: int) -> bytes | None:
         piece = self._spell(token)
         if self.phase is Phase.THOUGHT:
             closes = self._known.closings.get(token) is self._tags
@@ -92,7 +100,7 @@ class Thinking(Reader):
         answer = begun
         for tags in self._known.tags:
             _, closed, rest = answer.rpartition(tags.closing)
-            if tags.opening in rest:
+            if tags.opening in rest if tags.anywhere else rest.lstrip().startswith(tags.opening):
                 self._open(tags)
                 return
             answer = rest.lstrip(b"\n") if closed else rest
@@ -137,13 +145,19 @@ class Thinking(Reader):
             return None
         rest = bytes(thought[end + len(closing) :])
         del thought[end:]
-        self.phase = Phase.GAP
+        self.phase, self._gap = Phase.GAP, b""
         return None if self._constrained else self._cross_gap(rest)
 
     def _cross_gap(self, piece: bytes) -> bytes | None:
         if self._constrained:
             self.phase = Phase.ANSWER
             return None if is_line_break(piece) else piece
-        if text := piece.lstrip():
-            self.phase = Phase.ANSWER
-        return text or None
+        self._gap += piece
+        if not (text := piece.lstrip()):
+            return None
+        self.phase = Phase.ANSWER
+        if self._has_answer:
+            return self._gap
+        # Code may start with an indent, but a single space only comes with a word's token.
+        indent = self._gap[: -len(text)].rpartition(b"\n")[2]
+        return text if indent == b" " else indent + text

@@ -54,6 +54,8 @@ REPLIES = {  # what is said; then its reasoning, content and calls
         ("<|channel>thought\n<channel|>thought", None, "thought", []),
         ("<channel|>Two.", None, "Two.", []),
         ("One. <|channel>thought\nHm.<channel|>Two.", "Hm.", "One. Two.", []),
+        ("One.<|channel>thought\nHm.<channel|> Two.", "Hm.", "One. Two.", []),
+        ("<|channel>thought\n<channel|>    return x", None, "    return x", []),
         (f"<|channel>thought\nHm.<channel|>{GEMMA_OSLO}<|tool_response>more", "Hm.", "", [OSLO]),
         (f"Wait.{GEMMA_OSLO}{gemma('ship-all{}')}", None, "Wait.", [OSLO, ALL]),
         (gemma(f"ship{{ {Q}boxes{Q}: 2, to: {Q}Oslo{Q} }}"), None, "", [OSLO]),
@@ -66,6 +68,8 @@ REPLIES = {  # what is said; then its reasoning, content and calls
     ],
     "qwen-xml": [
         (f"<think>\nHm.\n</think>\n\nWait.\n\n{XML_OSLO}", "Hm.", "Wait.", [OSLO]),
+        ("<think>Hm.</think> \n\n    a = 1\n    b = 2", "Hm.", "    a = 1\n    b = 2", []),
+        ("<think>Hm.</think> Two.", "Hm.", "Two.", []),
         (f"{XML_OSLO}\n{xml('ship-all')}", None, "", [OSLO, ALL]),
         (XML_OSLO.replace("\n", ""), None, "", [OSLO]),
         ("Wait.\n" + XML_OSLO.removeprefix("<tool_call>"), None, "Wait.", [OSLO]),
@@ -254,6 +258,15 @@ def test_a_call_counts_in_a_thought_only_if_the_reply_ends_there(models, name):
     cut = answer(models[name], request, says, max_tokens=len(spell(models[name], says)))
     for choice in (closed, cut):
         assert (choice.reasoning, choice.tool_calls) == (f"Hm.{call}", ())
+
+
+@pytest.mark.parametrize(
+    ("begun", "text"), [("It opens with <think> and", " ends."), ("<think>Hm", "")]
+)
+def test_only_a_continued_message_that_starts_with_the_tag_has_a_thought(models, begun, text):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": begun}]
+    request = row(Chat(messages, ending="continued"))
+    assert answer(models["qwen-xml"], request, " ends.").text == text
 
 
 def test_gemmas_template_may_open_or_close_the_thought(models):
