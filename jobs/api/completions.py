@@ -15,7 +15,8 @@ from jobs.api.replies import ApiError, reply, stopping
 from jobs.api.service import Service
 from jobs.api.streams import StreamOptions, event_stream, stream_options
 from jobs.input.scanner import MAX_ROW_BYTES
-from jobs.records import Job, NotFound
+from jobs.records import UNKNOWN_FIELDS, Job, NotFound
+from jobs.store.job_store import warn_once
 from jobs.validation import pooled
 from protocol.errors import NON_FINITE_LOGITS, WORKER_CRASHED
 
@@ -81,4 +82,8 @@ class CompletionRoutes:
         body = row["response"]["body"]
         response = event_stream(body, stream) if stream else reply(body)
         response.headers["X-Request-Id"] = row["response"]["request_id"]
+        if job.unknown_fields:  # as JSON, since a header holds only some characters
+            warning = UNKNOWN_FIELDS + ", ".join(job.unknown_fields)
+            response.headers["X-Splitbatch-Warning"] = json.dumps(warning)
+            warn_once(json.dumps(warning))
         return response

@@ -1,5 +1,7 @@
 """Streamed chats and completions, as the official client reads them."""
 
+import json
+
 import openai
 import pydantic
 import pytest
@@ -30,6 +32,14 @@ def chunks(api, path, body, kind, *choices):
     assert last == {"data": "[DONE]"}
     assert response.headers["X-Request-Id"] in found[0]["data"]["id"]
     return [kind.model_validate(event["data"], strict=True) for event in found]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_unknown_field_is_named_in_a_header(idle_api, stream):
+    body = CHAT | {"stream": stream, "temprature": 0, "川\n": 1}
+    with answering(idle_api, choice(0)):
+        response = idle_api.http.post("/v1/chat/completions", json=body)
+    assert "did you mean temperature" in json.loads(response.headers["X-Splitbatch-Warning"])
 
 
 def test_the_clients_helper_rebuilds_every_choice(idle_api):
