@@ -19,6 +19,8 @@ from jobs.validation.images import ReadImage, is_image, listed_sources, read_ima
 from protocol.requests import Chat, Prompt, Text, Tokens
 
 _ROLES = ("system", "user", "assistant", "tool", "function", "ipython")
+# Keys under which Ollama and some data sets put media beside a message's content.
+_MEDIA_KEYS = frozenset({"audio", "audios", "image", "image_url", "images", "video", "videos"})
 _IDS = list[TokenId]
 
 
@@ -47,7 +49,7 @@ def _is_plain(message: Any) -> bool:
     role = message.get("role")
     if len(message) == 2:
         return role in ("user", "system", "assistant")
-    return role in ("user", "system") and "images" not in message
+    return role in ("user", "system") and _MEDIA_KEYS.isdisjoint(message)
 
 
 def completion_prompts(body: CompletionBody, read_image: ReadImage) -> list[Prompt]:
@@ -135,10 +137,7 @@ def _message(message: Json, param: str, sources: list[str]) -> Json:
     message = {key: value for key, value in message.items() if value not in (None, [])}
     if "audio" in message or "function_call" in message:
         raise unsupported(param, "a message with audio or function_call")
-    if "images" in message:  # as Ollama takes them
-        raise invalid(
-            f"{param}.images", "would not be seen; give them as image_url parts of content"
-        )
+    refuse_media(message, param)
     calls = message.get("tool_calls", [])
     if not isinstance(calls, list):
         raise invalid(f"{param}.tool_calls", "must be a list")
@@ -155,6 +154,12 @@ def _message(message: Json, param: str, sources: list[str]) -> Json:
     if not (isinstance(content, str) or (content is None and (calls or role == "function"))):
         raise invalid(f"{param}.content", "must be text or a list of text and image parts")
     return message | {"role": role, "content": content}
+
+
+def refuse_media(message: Json, param: str) -> None:
+    if found := [key for key in message if key in _MEDIA_KEYS and message[key]]:
+        advice = "would not be seen; give images as parts of content"
+        raise invalid(f"{param}.{found[0]}", advice)
 
 
 def _part(part: Any, param: str, sources: list[str]) -> Json:

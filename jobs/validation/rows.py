@@ -219,7 +219,7 @@ class RowParser:
             _note(self.unknown_fields, [f"{name} (did you mean {meant}?)" if meant else name])
 
     def _seed_for(self, body: Body, number: int, prompt: int) -> int:
-        if body.seed is not None:
+        if body.seed is not None and body.seed != -1:  # which is vLLM's and llama.cpp's for none
             return (body.seed + 2**63) % 2**64 - 2**63
         if body.temperature < GREEDY_BELOW:
             return 0  # unused, and so identical greedy rows stay identical

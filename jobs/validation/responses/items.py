@@ -3,6 +3,7 @@
 from typing import Any
 
 from jobs.validation.fields import Json, invalid, quoted, unsupported
+from jobs.validation.prompts import refuse_media
 
 _ROLES = ("user", "assistant", "system", "developer")
 # Each kind of text part, and the key that has its text.
@@ -48,6 +49,7 @@ def _add_message(messages: list[Json], item: Json, param: str) -> None:
         raise invalid(f"{param}.role", f"is {quoted(role)}, not one of {', '.join(_ROLES)}")
     if item.get("tool_calls"):
         raise invalid(f"{param}.tool_calls", "must be given as items of the type function_call")
+    refuse_media(item, param)
     role = "system" if role == "developer" else role
     content = _content(item.get("content"), f"{param}.content")
     # Many templates take one system message only, and `instructions` may have been that one.
@@ -57,6 +59,7 @@ def _add_message(messages: list[Json], item: Json, param: str) -> None:
         messages[-1]["content"] = [*_parts(earlier), *_parts(content)] if earlier else content
     else:
         messages.append({"role": role, "content": content})
+    messages[-1] |= {flag: True for flag in ("prefix", "partial") if item.get(flag)}
 
 
 def _add_thought(messages: list[Json], item: Json, param: str) -> None:

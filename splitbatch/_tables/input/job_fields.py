@@ -16,6 +16,7 @@ from splitbatch._tables.options import JobOptions
 
 # A row that gives one field of a group has given them all.
 _GROUPS = constraints.FIELDS, frozenset({"max_tokens", "max_completion_tokens"})
+_THINKING = ("enable_thinking", "reasoning_effort")
 _A_CHAT: Json = {"messages": [{"role": "user", "content": "Hi"}]}
 _A_PROMPT: Json = {"prompt": "Hi"}
 _AN_INPUT: Json = {"url": pooled.EMBEDDINGS, "input": "Hi"}
@@ -123,6 +124,10 @@ def with_defaults(row: Json, defaults: Json, system: str | None) -> Json:
     except RowError:
         return row
     given = given.union(*(group for group in _GROUPS if not group.isdisjoint(given)))
+    if "reasoning_effort" in given and (of_job := defaults.get("chat_template_kwargs")):
+        # The template's variables would win over the row's effort.
+        others = {name: value for name, value in of_job.items() if name not in _THINKING}
+        defaults = defaults | {"chat_template_kwargs": others}
     variables = [each.get("chat_template_kwargs") for each in (defaults, body)]
     body |= {name: value for name, value in defaults.items() if name not in given}
     match variables:

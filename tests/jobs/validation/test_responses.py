@@ -247,3 +247,8 @@ def test_the_settings_that_are_repeated_are_those_that_were_used():
     parser = RowParser("tiny", 0, 0, {"temperature": 0.6, "top_p": 0.9})
     form = json.loads(parse({"input": "Hi", "top_p": "0.5", "metadata": {"n": 1}}, parser).form)
     assert (form["temperature"], form["top_p"], form["metadata"]) == (0.6, 0.5, {"n": "1"})
+
+
+def test_a_last_message_marked_as_a_prefix_is_continued():
+    begun = {"role": "assistant", "content": "It is", "prefix": True}
+    assert parse({"input": [USER, begun]}).payload.requests[0].prompt.ending == "continued"

@@ -303,3 +303,19 @@ def test_a_row_does_not_depend_on_the_rows_before_it():
             for row in (wrapped, wrapped | {"method": "GET"}, bare):
                 alone = parse(json.loads(json.dumps(row)), number)
                 assert parser.parse(number, RawRow(1, json.loads(json.dumps(row)))) == alone
+
+
+def test_a_seed_of_minus_one_is_no_seed():
+    seeds = [request(chat("a", seed=-1), number=number).sampling.seed for number in (1, 2)]
+    assert seeds == [request(chat("a"), number=number).sampling.seed for number in (1, 2)]
+
+
+@pytest.mark.parametrize("field", ["messages", "input"])
+@pytest.mark.parametrize("key", ["image", "images", "image_url", "audio", "video"])
+def test_media_beside_a_messages_content_fail_the_row(field, key):
+    def row(value):
+        url = "/v1/responses" if field == "input" else "/v1/chat/completions"
+        return {"url": url, "body": {field: [{"role": "user", "content": "What?", key: value}]}}
+
+    assert key in parse(row("cat.png")).failure.message
+    assert parse(row(None)).payload

@@ -129,7 +129,10 @@ def test_sampling_params_fit_either_route():
 def test_a_completion_without_max_tokens_goes_past_the_routes_default(llm):
     params = SamplingParams(max_tokens=None, ignore_eos=True)
     table, options = [{"text": "river " * 5000}], {"truncate_prompt_tokens": -1}
-    [row] = llm.map(table, "{{ text }}", sampling_params=params, url="/v1/completions", **options)
+    with pytest.warns(match="cut the prompt"):
+        [row] = llm.map(
+            table, "{{ text }}", sampling_params=params, url="/v1/completions", **options
+        )
     assert row["completion_tokens"] > 16
 
 

@@ -165,6 +165,14 @@ def test_a_batch_row_keeps_what_it_gives_under_any_name(opened):
     assert broken["body"] == 3
 
 
+def test_a_rows_own_effort_wins_over_the_jobs_switch(opened):
+    rows = [{"messages": [{"role": "user", "content": "a"}]}] * 2
+    rows[0] = rows[0] | {"reasoning_effort": "high"}
+    source = opened("t.jsonl", as_jsonl(rows), None, fields={"enable_thinking": False})
+    variables = [row["chat_template_kwargs"] for row in requests(source)]
+    assert variables == [{}, {"enable_thinking": False}]
+
+
 def test_a_batch_rows_nan_does_not_become_the_default(opened):
     [row] = requests(opened("t.jsonl", '{"prompt": "a", "top_p": NaN}', None, fields={"n": 2}))
     assert math.isnan(row["top_p"])
