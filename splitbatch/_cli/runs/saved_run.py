@@ -60,9 +60,10 @@ class SavedRun:
             raise too_large(config.max_job_bytes)
         content = sha256_of(rows)
 
+        config = self._as_named_before(config, output)
+
         def owner(model: str, content: str = content) -> str:
-            key = resume_key(content, model, config) + (sparse_settings(config) or "")
-            return "run-" + _digest(key, output, *map(_plugin_source, config.plugin))
+            return _owner(config, output, model, content)
 
         def resumes(job: Job) -> bool:
             open_ended = job.has_undelivered_answers or not job.finished
@@ -89,6 +90,17 @@ class SavedRun:
             return spec.owner in [owner(each, self.store.input_sha256(job.id)) for each in models]
 
         self._series = Series(self.config, in_series)
+
+    def _as_named_before(self, config: Config, output: str) -> Config:
+        """A run is known by its model's name, but `m`, `./m` and `m/` are one folder."""
+        if not os.path.isdir(config.model):
+            return config
+        for spec in (job.spec for job in self.store.jobs()):
+            if os.path.realpath(spec.model) == os.path.realpath(config.model):
+                before = replace(config, model=spec.model)
+                if spec.series == _owner(before, output, spec.fingerprint, content=""):
+                    return before
+        return config
 
     @contextmanager
     def held(self) -> Iterator[Self]:
@@ -192,6 +204,11 @@ class SavedRun:
 def _version(path: Path) -> tuple[int, int, int]:
     stat = path.stat()
     return stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
+def _owner(config: Config, output: str, model: str, content: str) -> str:
+    key = resume_key(content, model, config) + (sparse_settings(config) or "")
+    return "run-" + _digest(key, output, *map(_plugin_source, config.plugin))
 
 
 def _digest(*parts: object) -> str:

@@ -51,6 +51,12 @@ def test_another_output_model_or_arithmetic_keeps_nothing(run, sandbox, tiny_mod
     assert run(completions(4), "--max-sequences", 7) == 1
 
 
+def test_another_spelling_of_the_models_folder_keeps_every_answer(run, tiny_model):
+    run(completions(3))
+    assert run(completions(3), "--model", f"{tiny_model}/") == 0
+    assert run(completions(4), "--model", os.path.relpath(tiny_model)) == 1
+
+
 def test_the_same_input_with_other_settings_starts_over_as_a_benchmark_needs(run):
     run(completions(2))
     run(completions(3))
