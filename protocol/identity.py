@@ -107,6 +107,14 @@ def resume_key(input_sha256: str, fingerprint: str, config: Config) -> str:
     return digest.hexdigest()[:24]
 
 
+def answer_settings(config: Config) -> str:
+    """What could change a run's answers, beside its model. Empty for the defaults."""
+    given, usual = (
+        f"{_describe(Check.RUN, x)}, {x.max_model_len}" for x in (config, type(config)())
+    )
+    return "" if given == usual else given
+
+
 def finished_run_key(config: Config) -> str:
     """Equal only where a finished run may be written out in place of computing it."""
     config = msgspec.structs.replace(_seen_by(Check.FINISHED_RUN, config), home="")

@@ -30,12 +30,13 @@ class Selection(NamedTuple):
     sample: int | None = None
     shard: tuple[int, int] | None = None
 
-    def of(self, source: "Input") -> Part:
+    def of(self, source: "Input", settings: str = "") -> Part:
+        """`settings` are those that all shards of a job must have alike."""
         from splitbatch._tables.shards import Shard
 
         if self == Selection() or not (total := source.count()):
             return Part(source)
-        shard = Shard(*self.shard, total, _digest(source)) if self.shard else None
+        shard = Shard(*self.shard, total, _digest(source, settings)) if self.shard else None
         rows = shard.indices if shard else range(total)
         size = self.limit or self.sample
         if size and size < len(rows):
@@ -54,13 +55,15 @@ def _spread(rows: range, size: int) -> Sequence[int]:
     return array("q", (rows[number * len(rows) // size] for number in range(size)))
 
 
-def _digest(source: "Input") -> str:
+def _digest(source: "Input", settings: str) -> str:
     from hashlib import sha256
 
     from jobs.store.files import sha256_of
 
     contents = [sha256_of(file.path) for file in source.files]
-    return sha256(ascii([contents, replace(source.options, files=())]).encode()).hexdigest()[:8]
+    return sha256(
+        ascii([contents, replace(source.options, files=()), settings]).encode()
+    ).hexdigest()[:8]
 
 
 def _selection(

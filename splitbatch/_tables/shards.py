@@ -21,7 +21,7 @@ class Shard(msgspec.Struct, frozen=True):
     index: int
     count: int
     total: int  # rows of the whole input
-    digest: str  # of the whole input and the options that make its requests
+    digest: str  # of the whole input, the options that make its requests, and a run's settings
 
     @property
     def indices(self) -> range:

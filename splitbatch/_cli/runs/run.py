@@ -15,6 +15,7 @@ from jobs.validation.rows import RowParser
 from model_specs.load import load_spec
 from protocol.config import Config, Placement
 from protocol.errors import UsageError
+from protocol.identity import answer_settings
 from splitbatch._cli import views
 from splitbatch._cli.display import Display
 from splitbatch._cli.output import Output, RemoteOutput, output_at
@@ -57,7 +58,7 @@ def run_job(
             _refuse_to_replace(names, options, output, report_output)
             if output.identity != "-" and would_find(location, out):
                 raise UsageError(f"cannot write {out}: the next run would read it as input")
-            part = selection.of(source)
+            part = selection.of(source, answer_settings(config))
             rows, table, pilot = part.source.requests(), part.source.table(), bool(part.pilot_of)
             limited = bool(selection.limit or selection.sample)
             delivery = Delivery(config, output, table, escape_formulas, fresh, limited, part.shard)

@@ -73,7 +73,8 @@ class Merge:
                 sizes = (f"{p.shard.count} shards of {p.shard.total:,} rows" for p in (first, part))
                 raise UsageError(f"{both} are of different jobs: {', and '.join(sizes)}")
             if part.shard.digest != first.shard.digest and not self._allow_mixed:
-                raise UsageError(f"{both} had different inputs or options; {_UNLESS_MIXED}")
+                differing = "different inputs or options, or settings such as --dtype"
+                raise UsageError(f"{both} had {differing}; {_UNLESS_MIXED}")
             if part.shard.index in found:
                 other = found[part.shard.index]
                 raise UsageError(f"{other} and {part.file.name} are both shard {part.shard}")
@@ -186,6 +187,8 @@ def _all_fields(parts: list[_Part]) -> list[pa.Field]:
             untyped = field.name not in fields or pa.types.is_null(fields[field.name].type)
             if untyped or pa.types.is_list(field.type):
                 fields[field.name] = field
+            elif pa.types.is_fixed_size_list(field.type) and field.type != fields[field.name].type:
+                fields[field.name] = field.with_type(pa.list_(field.type.value_field))
             place = names.index(field.name) + 1
     return [fields[name] for name in names]
 
@@ -197,6 +200,8 @@ def _fit(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
         if pa.types.is_list(field.type) and column.type == field.type.value_type:
             offsets = pa.array(range(len(column) + 1), pa.int32())
             column = pa.ListArray.from_arrays(offsets, column, field.type, mask=column.is_null())
+        if pa.types.is_list(field.type) and pa.types.is_fixed_size_list(column.type):
+            column = column.cast(field.type)  # rows asked for different `dimensions`
         if column.type != field.type:
             types = f"{column.type} in one part and {field.type} in another"
             raise UsageError(f"the column {field.name!r} is {types}")

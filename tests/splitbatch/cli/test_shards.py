@@ -128,6 +128,11 @@ def test_a_part_that_is_left_from_another_job_is_refused(sandbox, shards, merge,
     assert "2 shards of 4 rows, and 2 shards of 5 rows" in merge(parts, "--allow-mixed", status=2)
     shards(completions(4), 2, "--set", "top_k=1", only=[1])
     assert "different inputs or options" in merge(parts, status=2)
+    for setting in ("--dtype", "bfloat16"), ("--max-model-len", 64):
+        shards(completions(4), 2, *setting, only=[1])
+        assert "settings such as --dtype" in merge(parts, status=2)
+    shards(completions(4), 2, "--max-sequences", 3, only=[1])
+    merge(parts, name="alike.jsonl")
     shards(completions(4), 2, "--weights", "random", only=[1])
     assert "different models" in merge(parts, status=2)
     assert len(read_rows(merge(parts, "--allow-mixed"))) == 4
@@ -169,3 +174,13 @@ def test_a_shard_does_not_replace_another_of_its_job(run):
     assert "the rows are kept" in run.said and run.out.read_bytes() == first
     run(completions(4), "--shard", "1/2", "--fresh")
     assert run.out.read_bytes() != first
+
+
+def test_parts_with_vectors_of_different_sizes_are_merged(sandbox, merge):
+    parts = [sandbox.folder / f"{index}.parquet" for index in range(3)]
+    for index, size in enumerate([2, 3, 2]):
+        vectors = pa.array([[0.5] * size], pa.list_(pa.float32(), size))
+        mark = f"row {index + 1}/3 shard {index}/3 input a"
+        pq.write_table(pa.table({"embedding": vectors, COLUMN: [mark]}), parts[index])
+    merged = pq.read_table(merge(parts, name="merged.parquet"))
+    assert list(map(len, merged["embedding"].to_pylist())) == [2, 3, 2]
