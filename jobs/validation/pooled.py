@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from jobs.validation.costs import MAX_CHOICES
 from jobs.validation.fields import Json, Natural, TokenId, invalid, quoted, unsupported
+from jobs.validation.prompts import refuse_media
 from jobs.validation.sampling import check_truncation
 from protocol.errors import RowError
 from protocol.requests import Chat, Pooling, Prompt, Sampling, Text, Tokens
@@ -228,7 +229,10 @@ def _texts(param: str, given: str | list[Any]) -> list[str]:
 def _text(param: str, given: Any) -> str:
     """Cohere and Jina also take a document as an object."""
     match given:
-        case str(text) | {"text": str(text)}:
+        case str(text):
+            return text
+        case {"text": str(text)}:
+            refuse_media(given, param)
             return text
         case {"content": _}:
             raise unsupported(param, f"{param}: a list of content parts")

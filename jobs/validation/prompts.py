@@ -158,7 +158,7 @@ def _message(message: Json, param: str, sources: list[str]) -> Json:
 
 def refuse_media(message: Json, param: str) -> None:
     if found := [key for key in message if key in _MEDIA_KEYS and message[key]]:
-        advice = "would not be seen; give images as parts of content"
+        advice = "would not be seen; images count only as parts of a message's content"
         raise invalid(f"{param}.{found[0]}", advice)
 
 

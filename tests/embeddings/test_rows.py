@@ -155,6 +155,8 @@ def test_a_rerank_is_sorted_and_cut_and_a_table_has_its_scores_in_place(tmp_path
         {"index": 0, "relevance_score": 0.5, "document": {"text": "said"}},
     ]
     assert with_answers(None, output).read_all()["score"].to_pylist() == [[0.5, None, 2.0]]
+    first_wins = stored(tmp_path, [pooled("rerank", x, top_n=1) for x in (2.0, 0.5)])
+    assert with_answers(None, first_wins).read_all()["score"].to_pylist() == [[2.0]]
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,8 @@ class PooledColumns:
             len(x) // 4 for x in chain.from_iterable(filter(None, cells["embedding"]))
         )
         self._found.update(name for name in cells if any(cells[name]))
-        self._as_lists |= any(len(row) > 1 or row[0].index > 0 for row in rows if row)
+        # A rerank's one result may be what `top_n` has left of many.
+        self._as_lists |= any(len(x) > 1 or x[0].relevance_score is not None for x in rows if x)
         return [pa.array(cells[name], kind) for name, kind in SPOOLED.items()]
 
     def columns(self, batch: pa.RecordBatch) -> list[pa.Array]:
