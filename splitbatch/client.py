@@ -103,10 +103,15 @@ class Client:
         if isinstance(rows, str | os.PathLike):
             with open(rows, "rb") as file:
                 return self.submit(file)
+        return self._wait_for_intake(self._upload(rows))
+
+    def _upload(self, rows: IO[Any] | Iterable[Mapping[str, Any]]) -> Any:
         name = os.fsencode(os.path.basename(str(getattr(rows, "name", "rows.jsonl"))))
         params = {"filename": name.decode(errors="replace"), "bytes": _size(rows)}
         url = self._find("up")
-        batch = self._call("POST", "/splitbatch/jobs", url, params=params, content=_chunks(rows))
+        return self._call("POST", "/splitbatch/jobs", url, params=params, content=_chunks(rows))
+
+    def _wait_for_intake(self, batch: Any) -> str:
         while batch["status"] == "validating":
             batch = self._poll(batch["id"], "validating", 10)
         if batch["status"] == "failed" and not batch["in_progress_at"]:

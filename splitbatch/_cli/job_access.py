@@ -110,17 +110,27 @@ def ask(config: Config, call: Callable[[Client | HomeJobs], T]) -> T:
     return call(HomeJobs(config))
 
 
+def ask_owner(config: Config, job: str, call: Callable[[Client | HomeJobs], T]) -> T:
+    """For what only a job's own cluster does, while another may be running in the home folder."""
+    is_idle = False
+    if not is_remote():
+        with connect(config) as client, suppress(StoreError):  # the call meets that error again
+            is_idle = JobStore(Path(config.home)).identify(job).spec.owner not in client._clusters()
+    return call(HomeJobs(config)) if is_idle else ask(config, call)
+
+
 def submit_input(client: Client, requests: Path, table: Path | None) -> str:
     """The cluster keeps the table too, so that `results` can write it on any machine."""
-    job = client.submit(requests)
-    if table:
-        try:
-            client._send_table(job, table)
-        except BaseException:
-            with suppress(ClientError):
-                client.delete(job)
-            raise
-    return job
+    with requests.open("rb") as file:
+        batch = client._upload(file)
+    try:
+        if table:
+            client._send_table(batch["id"], table)
+        return client._wait_for_intake(batch)
+    except BaseException:  # nobody has learnt its id
+        with suppress(ClientError):
+            client.delete(batch["id"])
+        raise
 
 
 @contextmanager

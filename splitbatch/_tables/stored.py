@@ -1,9 +1,10 @@
 """The table that a job keeps beside its requests, so that its output can be a table again.
 
 It is a Parquet file with a record for each of the job's rows, and a note of the job's `--schema`,
-`n` and shard. For batch rows it has only the note.
+`n`, shard and input files. For batch rows it has only the note.
 """
 
+import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -16,6 +17,7 @@ import pyarrow.parquet as pq
 from jobs.records import StoreError
 from jobs.work import Answer
 from splitbatch._tables.cells import FAULT
+from splitbatch._tables.files import File, is_url
 from splitbatch._tables.formats import parquet
 from splitbatch._tables.input.job_fields import job_fields
 from splitbatch._tables.options import JobOptions
@@ -32,16 +34,22 @@ class _Note(msgspec.Struct):
     n: int
     shard: Shard | None = None
     embed: bool = False
+    sources: list[bytes] = []  # URLs and real paths, which need not be text
 
 
 def write(
     path: Path,
     records: pa.RecordBatchReader | None,
     options: JobOptions,
+    files: list[File],
     shard: Shard | None = None,
 ) -> Path:
     n = int(float(job_fields(options).get("n", 1)))
-    note = msgspec.json.encode(_Note(records is not None, options.schema, n, shard, options.embed))
+    names = (file.name for file in files if not file.is_piped)
+    sources = [os.fsencode(name if is_url(name) else os.path.realpath(name)) for name in names]
+    note = msgspec.json.encode(
+        _Note(records is not None, options.schema, n, shard, options.embed, sources)
+    )
     schema = records.schema if records else pa.schema([FAULT])
     schema = schema.with_metadata((schema.metadata or {}) | {_KEY: note})
     with path.open("wb") as file:
@@ -65,6 +73,10 @@ def read(path: Path) -> pa.RecordBatchReader:
 
 def has_records(path: Path) -> bool:
     return _note(path).has_records
+
+
+def sources(path: Path) -> list[str]:
+    return list(map(os.fsdecode, _note(path).sources))
 
 
 def shard(path: Path) -> Shard | None:

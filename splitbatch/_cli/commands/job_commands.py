@@ -55,6 +55,8 @@ def submit(
             part = selection.nonempty(stack.enter_context(open_source(config, rows, options)))
             job = submit_input(client, part.source.requests(), part.source.table())
         show(job)
+        if config.model and (served := client.status(job)["model"]) != config.model:
+            say(f"warning: the cluster runs the job on {served}, and not on {config.model}")
         if wait:
             _wait(config, job, part)
 
@@ -119,17 +121,24 @@ def results(
     splitbatch results $job -o out.jsonl
     splitbatch results $job -o failed.csv --failed
     """
+    from jobs.records import StoreError
     from splitbatch._cli.job_access import kept_table, output_rows
     from splitbatch._cli.output import output_at
     from splitbatch._tables.output.writing import write_results
 
     output = output_at(out)
     [batch] = _batches(config, job)  # first, so that a job which ends meanwhile counts as partial
-    with nullcontext() if raw else kept_table(config, job) as table:
-        if table and output.exists():  # the rows written may be only some of the table's
-            output.refuse_to_replace(batch["input_name"], "the job's input")
+    exists = output.exists()
+    with kept_table(config, job) if exists or not raw else nullcontext() as table:
+        if table and exists:  # the rows written may be only some of the table's
+            from splitbatch._tables import stored
+
+            with suppress(StoreError):  # --raw is the way around a damaged table
+                for source in stored.sources(table):
+                    output.refuse_to_replace(source, "the job's input")
         with output.open() as file:
-            write_results(output_rows(config, job, failed), table, file, out, escape_formulas)
+            rows = output_rows(config, job, failed)
+            write_results(rows, None if raw else table, file, out, escape_formulas)
     if batch["status"] != "completed":
         say(f"job {job} is {batch['status']}, so only its finished rows were written")
 
@@ -141,9 +150,9 @@ def cancel(config: Config, job: Job) -> None:
     \b
     splitbatch cancel $job
     """
-    from splitbatch._cli.job_access import ask
+    from splitbatch._cli.job_access import ask_owner
 
-    _say_status(ask(config, lambda jobs: jobs.cancel(job)))
+    _say_status(ask_owner(config, job, lambda jobs: jobs.cancel(job)))
 
 
 @job_command
@@ -153,9 +162,9 @@ def retry(config: Config, job: Job, wait: _Wait = False) -> None:
     \b
     splitbatch retry $job --wait
     """
-    from splitbatch._cli.job_access import ask
+    from splitbatch._cli.job_access import ask_owner
 
-    batch = ask(config, lambda jobs: jobs.retry(job))
+    batch = ask_owner(config, job, lambda jobs: jobs.retry(job))
     if batch["status"] == "completed":
         say(f"job {job} has nothing to retry: every row is answered")
         return

@@ -34,7 +34,7 @@ class BatchRows(Input):
             return None
         from splitbatch._tables import stored
 
-        return stored.write(self._scratch() / "table", None, self.options, self._shard)
+        return stored.write(self._scratch() / "table", None, self.options, self.files, self._shard)
 
     def _lines(self) -> Iterator[bytes]:
         return on_their_lines(self._rows())

@@ -49,7 +49,7 @@ class Records(Input):
             table = stored.read(whole)
             part = pa.RecordBatchReader.from_batches(table.schema, _select(table, self._indices))
             path = self._scratch() / "table"
-            self._selected = stored.write(path, part, self.options, self._shard)
+            self._selected = stored.write(path, part, self.options, self.files, self._shard)
         return self._selected
 
     def _lines(self) -> Iterator[bytes]:
@@ -70,7 +70,7 @@ class Records(Input):
             batches = self._within_limit(table, lambda batch: batch.nbytes)
             batches = _noting_empty_cells(batches, sorted(builder.columns))
             table = pa.RecordBatchReader.from_batches(table.schema, batches)
-            path = stored.write(self._scratch() / "table", table, self.options)
+            path = stored.write(self._scratch() / "table", table, self.options, self.files)
             if not stored.count(path):
                 raise UsageError(f"{self.files[0].name} has a header, but no rows")
             self._whole = path, builder

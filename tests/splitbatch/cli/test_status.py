@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from jobs.records import Damaged
 from jobs.store import database
+from protocol.config import Config
 from splitbatch import ClientError
 from tests.cluster import completions
 from tests.jobs import samples
@@ -86,3 +87,16 @@ def test_a_cluster_takes_prefixes_too(cluster):
     remote = {"SPLITBATCH_HOME": "elsewhere", "SPLITBATCH_URL": cluster.url}
     said = cluster.run("delete", prefix, env=remote | {"SPLITBATCH_API_KEY": cluster.key}).stderr
     assert f"job {job} is deleted" in said
+
+
+def test_a_runs_job_can_be_retried_beside_another_cluster(cluster):
+    commands = Commands(cluster.sandbox.home)
+    job = commands.store.create(
+        replace(samples.SPEC, owner="run-x"), [samples.jsonl(completions(1))]
+    )
+    commands.store.intake(job.id, Config())
+    with closing(commands.store.claim(job.id, "run-x", commands.store.next_epoch("run-x"))) as held:
+        held.fail("it broke")
+    status, said = commands("retry", job.id)
+    assert status == 0 and "its `splitbatch run` command" in said
+    commands.store.delete(job.id)

@@ -5,10 +5,11 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 
+from splitbatch.client import Client
 from tests.cluster import completions
 from tests.splitbatch.tables.samples import (
     HEADER,
@@ -264,6 +265,33 @@ def test_a_submitted_table_comes_back_on_another_machine(tmp_path, cluster, comm
     cluster.client.wait(plain := cluster.client.submit(completions(1)))
     commands("results", plain, "-o", "plain.csv")
     assert [row["custom_id"] for row in read_back(tmp_path / "plain.csv")] == ["r0"]
+
+
+@pytest.mark.parametrize("options", [(), ("--raw",), ("--failed",)])
+def test_results_replaces_no_input_from_any_folder(tmp_path, run, commands, monkeypatch, options):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "in.csv").rename(tmp_path / "parts/in.csv")
+    run("parts", "o.csv", *ASK, "--limit", 1)
+    [job] = commands.store.ids()
+    monkeypatch.chdir(tmp_path / "parts")
+    status, said = commands("results", job, "-o", "in.csv", *options)
+    assert status == 2 and "it is the job's input" in said
+    assert commands("results", job, "-o", "../o.csv", *options)[0] == 0
+
+
+def test_submit_leaves_no_job_without_its_table_and_names_another_model(
+    tmp_path, cluster, commands, monkeypatch
+):
+    monkeypatch.setenv("SPLITBATCH_URL", cluster.url)
+    monkeypatch.setenv("SPLITBATCH_API_KEY", cluster.key)
+    with patch.object(Client, "_wait_for_intake", side_effect=KeyboardInterrupt):
+        assert commands("submit", "in.csv", *ASK)[0] == 130
+    assert cluster.client.jobs() == []
+    monkeypatch.setenv("SPLITBATCH_MODEL", "other")
+    assert "and not on other" in commands("submit", "in.csv", *ASK, "--set", "max_tokens=1")[1]
+    [job] = (batch["id"] for batch in cluster.client.jobs())
+    cluster.client.wait(job)
+    assert commands("results", job, "-o", "in.csv")[0] == 2
 
 
 def test_a_job_of_plain_rows_never_imports_pyarrow(tmp_path, tiny_model):
