@@ -69,25 +69,24 @@ class Supervisor:
         """Restarts what has died. Raises if something keeps dying."""
         for child in list(self.children):
             record = self._records[child.name]
+            status = child.status  # read once, or a clean exit just now would count as a death
             self._relay(child)
             if record.restart_at is not None:
                 if time.monotonic() >= record.restart_at:
                     record.restart_at = None
                     child.start()
-            elif child.is_worker and child.status == 0:
+            elif child.is_worker and status == 0:
                 log.info("%s has drained and left", child.name)
                 self.children.remove(child)
                 child.process.close()
-            elif cause := self._cause_of_death(child):
+            elif cause := self._cause_of_hang(child) if status is None else child.ending():
                 started = child.got_started()
                 child.process.kill()
                 if not child.restartable:
                     raise LaunchError(_blame(child, cause))
                 self._schedule_restart(child, record, cause, started)
 
-    def _cause_of_death(self, child: Child) -> str | None:
-        if child.status is not None:
-            return child.ending()
+    def _cause_of_hang(self, child: Child) -> str | None:
         if child.process.pid is None:  # its node may be long in coming, and the others work on
             child.started_at = time.monotonic()
             return None

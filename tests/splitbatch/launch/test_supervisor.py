@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -104,6 +105,16 @@ def test_the_cause_is_the_first_line_of_the_exception(supervise):
     supervisor = supervise(script, lambda pid: "starting")
     with pytest.raises(LaunchError, match=r"status 1: OSError: no device \(its log"):
         wait_for(lambda: not supervisor.starting())
+
+
+def test_a_worker_that_drains_while_it_is_looked_at_is_not_restarted(supervise, caplog):
+    supervisor = supervise("exit 0")
+    process = supervisor.children[0].process
+    wait_for(lambda: process.poll() == 0)
+    with patch.object(process, "poll", side_effect=itertools.chain([None], itertools.repeat(0))):
+        supervisor.tend()
+    supervisor.tend()
+    assert (supervisor.children, restarts(caplog)) == ([], 0)
 
 
 def test_a_drained_worker_is_let_go_and_its_warnings_are_shown_once(supervise, caplog):
