@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 from contextlib import closing
 
 import pytest
@@ -33,6 +34,14 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def close_nodes():
+    """Or a runner that gets most of those tests passes 1,024 open files, which fails others."""
+    yield
+    if rig := sys.modules.get("tests.stages.rig"):
+        rig.Node.close_all()
 
 
 @pytest.fixture(scope="session")

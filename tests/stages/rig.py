@@ -5,6 +5,7 @@ import queue
 import random
 import time
 from collections import Counter
+from typing import ClassVar
 
 import msgspec
 
@@ -29,14 +30,26 @@ def random_ids(length, seed=0, vocabulary=360):
 
 
 class Node:
+    unclosed: ClassVar[list] = []
+
     def __init__(self, config, role, device="cpu", group=None):
         self.pulled, self.reports = queue.SimpleQueue(), []
         placement = Placement(group=group or role, role=role, devices=(device,), threads=1)
         self.group = Group(config, placement, self.pulled.put)
+        self.unclosed.append(self.group.leader)
         self.runner = self.group.leader.runner
         self.tokenizer = self.group.leader.context.tokenizer
         self.grammars = Grammars(self.tokenizer, self.runner.spec.vocab_size)
         self.engine = Engine(self.group, self.grammars, self.reports.append)
+
+    @classmethod
+    def close_all(cls):
+        """A real rank ends with its process. Here its threads would keep their sockets open."""
+        while cls.unclosed:
+            rank = cls.unclosed.pop()
+            for name in ("_puller", "_server"):
+                if end := getattr(rank, name, None):
+                    end.close()
 
     @classmethod
     def flexible(cls, model, group, **settings):
