@@ -61,9 +61,8 @@ def _digest(source: "Input", settings: str) -> str:
     from jobs.store.files import sha256_of
 
     contents = [sha256_of(file.path) for file in source.files]
-    return sha256(
-        ascii([contents, replace(source.options, files=()), settings]).encode()
-    ).hexdigest()[:8]
+    described = ascii([contents, replace(source.options, files=()), settings])
+    return sha256(described.encode()).hexdigest()[:8]
 
 
 def _selection(

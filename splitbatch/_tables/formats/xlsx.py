@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _MAX_ROWS, _MAX_CHARACTERS, _MAX_DIGITS = 1_048_575, 32_767, 15
 _TITLE_ROWS = 100
+_MILLISECOND = datetime.timedelta(milliseconds=1)
 # XML cannot hold these characters, so a workbook spells them as _x000D_, and that "_" likewise.
 _NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _ESCAPE = re.compile(r"_x(00[0-9A-Fa-f]{2}|FFF[EF])_")
@@ -251,8 +252,6 @@ def _writable(cell: Any) -> Any:
             return cell
         case datetime.time():
             return cell
-        case datetime.timedelta() if cell.days >= 0 and not cell % datetime.timedelta(
-            milliseconds=1
-        ):
+        case datetime.timedelta() if cell.days >= 0 and not cell % _MILLISECOND:
             return cell
     return _NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", as_text(cell))
