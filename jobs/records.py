@@ -186,6 +186,14 @@ class Payload(msgspec.Struct, frozen=True, array_like=True):
     n: int
 
 
+class ImageChanges(msgspec.Struct):
+    """An image that is `gone` cannot be read now. That is no change, as the job has its bytes."""
+
+    changed: set[str] = set()  # the paths and URLs that give another image, or another failure
+    gone: int = 0
+    first_cause: str = ""
+
+
 class RowDetail(msgspec.Struct, frozen=True, kw_only=True):
     row: int
     line: int

@@ -7,7 +7,7 @@ So intake reads no source twice, not even when it starts over after a kill or fo
 """
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
 from hashlib import sha256
@@ -17,7 +17,7 @@ import msgspec
 
 from jobs.input.images.sources import ImageSources, is_inline, shown
 from jobs.input.reader import RawRow
-from jobs.records import Damaged, Job, NotFound
+from jobs.records import Damaged, ImageChanges, Job, NotFound
 from jobs.store import database
 from jobs.validation.images import sources_in
 from protocol.config import Config
@@ -32,6 +32,7 @@ CREATE TABLE IF NOT EXISTS sources (source BLOB PRIMARY KEY, image BLOB, failure
 DELETE FROM sources WHERE image IS NULL;
 """
 _COMMIT_BYTES = 64 << 20
+_OUT_OF_REACH = ("image_unavailable", "image_not_allowed")
 
 _decode_image = msgspec.msgpack.Decoder(Image).decode
 _decode_request = msgspec.msgpack.Decoder(Request).decode
@@ -79,6 +80,16 @@ class ImageIntake:
         self._note(source, image, None)
         return image
 
+    def adopt(self, earlier: Path, changed: Container[str]) -> None:
+        """Takes what the paths and URLs gave the job in `earlier`, except the `changed` ones."""
+        query = "SELECT CAST(source AS TEXT), image FROM sources WHERE image IS NOT NULL"
+        with closing(_connect(earlier)) as db, closing(StoredImages(earlier)) as stored:
+            for source, packed in db.execute(query):
+                if source not in changed:
+                    image = _decode_image(packed)
+                    self._store(image, stored.read(image.digest))
+                    self._note(source, image, None)
+
     def commit(self) -> int | None:
         """How many images there are. None if no row has named one."""
         if "_db" not in vars(self):
@@ -125,6 +136,10 @@ class ImageIntake:
 
         data = self._sources.read(source)
         image = describe(data, shown(source))
+        self._store(image, data)
+        return image
+
+    def _store(self, image: Image, data: bytes) -> None:
         if not self._has(image.digest):
             self._db.execute("INSERT INTO images VALUES (?, ?)", (image.digest, data))
             self._unsaved += len(data)
@@ -133,11 +148,10 @@ class ImageIntake:
                 self._unsaved = 0
             if self._bytes() > self._most_bytes:
                 raise UsageError(f"the job's images are past --max-job-bytes {self._most_bytes}")
-        return image
 
 
 class StoredImages:
-    """For the coordinator, which sends a row's images along with it."""
+    """Reads the files back. The coordinator sends a row's images along with it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -147,8 +161,16 @@ class StoredImages:
         """The files by digest. Raises ValueError for one that is not as it was stored."""
         prompts = (_decode_request(request).prompt for request in requests)
         digests = {image.digest for prompt in prompts for image in images_of(prompt)}
-        self._last = {digest: self._last.get(digest) or self._read(digest) for digest in digests}
+        self._last = {digest: self._last.get(digest) or self.read(digest) for digest in digests}
         return self._last
+
+    def read(self, digest: bytes) -> bytes:
+        with _damage_as_value_error(self._folder):
+            found = self._db.execute("SELECT data FROM images WHERE digest = ?", (digest,))
+            [data] = found.fetchone() or [None]
+        if not _is_intact(digest, data):
+            raise ValueError("one of its images is missing or fails its checksum")
+        return bytes(data)
 
     def close(self) -> None:
         if "_db" in vars(self):
@@ -157,14 +179,6 @@ class StoredImages:
     @cached_property
     def _db(self) -> sqlite3.Connection:
         return _connect(self._folder)
-
-    def _read(self, digest: bytes) -> bytes:
-        with _damage_as_value_error(self._folder):
-            found = self._db.execute("SELECT data FROM images WHERE digest = ?", (digest,))
-            [data] = found.fetchone() or [None]
-        if not _is_intact(digest, data):
-            raise ValueError("one of its images is missing or fails its checksum")
-        return bytes(data)
 
 
 def verify_images(folder: Path, job: Job) -> None:
@@ -181,23 +195,25 @@ def verify_images(folder: Path, job: Job) -> None:
         raise Damaged(job.id, "one of its images is missing or fails its checksum")
 
 
-def images_have_changed(folder: Path, config: Config) -> bool:
-    """Whether a path or URL now gives an image that the job does not have for it.
-
-    One that can no longer be read is no change: the job has its bytes.
-    """
+def compare_images(folder: Path, config: Config) -> ImageChanges:
+    """Reads the job's paths and URLs again."""
     from tokenization.images.files import describe
 
+    changes = ImageChanges()
     with closing(_connect(folder)) as db, closing(ImageSources(config)) as sources:
-        stored = db.execute("SELECT CAST(source AS TEXT), image FROM sources")
-        for source, image in sources.ahead(stored, lambda each: each[:1]):
+        stored = db.execute("SELECT CAST(source AS TEXT), image, failure FROM sources")
+        for source, image, failure in sources.ahead(stored, lambda each: each[:1]):
+            now: Image | Failure
             try:
-                if database.pack(describe(sources.read(source), "")) != image:
-                    return True
+                now = describe(sources.read(source), shown(source))
             except RowError as error:
-                if image and error.failure.code not in ("image_unavailable", "image_not_allowed"):
-                    return True
-    return False
+                now = error.failure
+            if image and isinstance(now, Failure) and now.code in _OUT_OF_REACH:
+                changes.gone += 1
+                changes.first_cause = changes.first_cause or now.message
+            elif database.pack(now) != (image or failure):
+                changes.changed.add(source)
+    return changes
 
 
 def _is_intact(digest: object, data: object) -> bool:

@@ -8,8 +8,8 @@ import os
 import secrets
 import sqlite3
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Container, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from threading import Event
@@ -17,7 +17,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from jobs.records import Conflict, Damaged, DiskError, Job, JobSpec, NotFound, RowDetail, StoreError
+from jobs.records import (
+    Conflict,
+    Damaged,
+    DiskError,
+    ImageChanges,
+    Job,
+    JobSpec,
+    NotFound,
+    RowDetail,
+    StoreError,
+)
 from jobs.store import database
 from jobs.store.claim import Claim
 from jobs.store.damage import spare_record
@@ -78,6 +88,17 @@ class JobStore:
         with self._failing_on_damage(job_id):
             return take_in(self._migrated(job_id), config)
 
+    def adopt_images(
+        self, job_id: str, earlier_id: str, changed: Container[str], config: Config
+    ) -> None:
+        """Before `intake`, gives a job the unchanged images of another with the same input."""
+        from jobs.store.images import ImageIntake  # not needed to read a status
+
+        folder = self._folders.path(job_id)
+        with database.storage_errors(folder), closing(ImageIntake(folder, config)) as images:
+            images.adopt(self._folders.path(earlier_id), changed)
+            images.commit()
+
     def keep_table(self, job_id: str, content: Iterable[bytes]) -> None:
         """Keeps the table that the job's rows were made from. The store never reads it."""
         folder = self._folders.path(self.job(job_id).id)
@@ -120,12 +141,12 @@ class JobStore:
             db.execute("BEGIN IMMEDIATE")
             return complete_record(db).input_sha256
 
-    def images_have_changed(self, job: Job, config: Config) -> bool:
-        """Whether its rows' paths and URLs now lead to other images than it has stored."""
-        from jobs.store.images import images_have_changed  # not needed to read a status
+    def compare_images(self, job: Job, config: Config) -> ImageChanges:
+        """How what its rows' paths and URLs now give differs from what it has stored."""
+        from jobs.store.images import compare_images  # not needed to read a status
 
         with database.storage_errors(folder := self._folders.path(job.id)):
-            return job.images is not None and images_have_changed(folder, config)
+            return ImageChanges() if job.images is None else compare_images(folder, config)
 
     def ids(self) -> list[str]:
         """Newest first, whether they can be read or not."""

@@ -158,6 +158,29 @@ def test_resume_and_reuse_compare_what_the_paths_hold(run, root):
     assert run([image_row(C, "say")]) == 0  # the same image, from elsewhere
 
 
+def test_an_image_that_is_gone_keeps_its_answer_when_another_changes(run, root):
+    for name, data in zip("abc", (A, B, C), strict=True):
+        (root / name).write_bytes(data)
+    rows, options = [image_row([name], "say") for name in "abc"], ("--media-root", root)
+    assert run(rows, *options) == 3 and "stand in" not in run.said
+    first = read_rows(run.out)[0]["response"]["body"]["choices"]
+    (root / "a").unlink()
+    for size in (8, 9):
+        (root / "c").write_bytes(picture(size, size))
+        assert run(rows, *options) == 1
+        assert "stand in for 1 of its images" in run.said and "'a' cannot be read" in run.said
+        assert read_rows(run.out)[0]["response"]["body"]["choices"] == first
+
+
+def test_a_failed_image_has_its_present_cause(run, root):
+    rows = [image_row(["a"], "say"), image_row(A, "say")]
+    assert run(rows, status=3) == 1
+    assert "no --media-root" in read_rows(run.out)[0]["error"]["message"]
+    assert run(rows, "--media-root", root, status=3) == 0
+    assert "No such file" in read_rows(run.out)[0]["error"]["message"]
+    assert run(rows, "--media-root", root, status=3) == 0 and "already run" in run.said
+
+
 def test_an_unfinished_run_does_not_go_on_with_an_image_that_has_changed(run, root):
     (root / "a").write_bytes(A)
     rows = [image_row(["a"], f"say {n}") for n in range(3)]

@@ -53,6 +53,7 @@ class SavedRun:
         self._rows, self._pilot = rows, pilot
         self._input_name = os.fsencode(input_name).decode(errors="replace")
         self._starts_over = False
+        self._replaced: tuple[str, set[str]] | None = None  # a job, and its changed images
         self._home = Home(config.home)
         self.store = JobStore(self._home.path)
         self._seen = _version(rows)
@@ -144,8 +145,15 @@ class SavedRun:
         except StoreError as error:
             say(f"warning: {error}")
             return None
-        if self.store.images_have_changed(job, self.config):
+        images = self.store.compare_images(job, self.config)
+        if images.gone:
+            say(
+                f"warning: job {job.id}'s copies stand in for {images.gone:,} of its images, which "
+                f"cannot be read now; for example, {images.first_cause}"
+            )
+        if images.changed:
             say(f"some images have changed since job {job.id} read them")
+            self._replaced = job.id, images.changed
             # It stays in its series, and so gives its other answers to the job that follows it.
             self.store.respecify(job.id, owner="run-" + _digest(self.owner, job.id))
             return None
@@ -188,6 +196,8 @@ class SavedRun:
                 spec = replace(spec, page_bytes=VECTOR_PAGE_BYTES)
             shunned = self._series.with_answers() if self._starts_over else []
             job = self.store.create(spec, self._unchanged_chunks(), shun=shunned)
+            if self._replaced:
+                self.store.adopt_images(job.id, *self._replaced, self.config)
         if not job.planned:
             job = self.store.intake(job.id, self.config)
         if job.status == "failed" and not job.planned:
