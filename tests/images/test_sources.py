@@ -149,3 +149,23 @@ def test_a_server_that_is_busy_gets_a_second_try(server, monkeypatch):
 def test_a_media_host_is_a_host(host):
     with pytest.raises(UsageError, match="HOST or HOST:PORT"):
         load_config(None, {}, {"media_host": [host]})
+
+
+def test_a_host_on_loopback_is_not_asked_through_the_proxy(server, monkeypatch):
+    server.files = {"a": DATA}
+    with closing(ImageServer()) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        for host in (server.host, "127.0.0.1"):
+            assert read(f"{server.url}/a", media_host=(host,)) == DATA
+        assert not proxy.hits
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("no_proxy", "[::1]"), ("all_proxy", "socks://127.0.0.1"), ("SSL_CERT_FILE", "absent.pem")],
+)
+def test_a_variable_that_the_client_cannot_use_is_named(server, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(UsageError, match=name.upper()):
+        read(f"{server.url}/a", media_host=(server.host,))

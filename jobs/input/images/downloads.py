@@ -13,6 +13,8 @@ from urllib.parse import urlsplit
 import httpx
 
 from jobs.input.images.refusals import MAX_IMAGE_BYTES, forbidden, too_large, unavailable
+from protocol.errors import UsageError
+from protocol.sockets import is_private
 
 FETCH_SECONDS = 20.0  # for one image, with its redirects and its second try
 MAX_REDIRECTS = 5
@@ -26,7 +28,15 @@ class Downloads:
         self._hosts = [urlsplit(f"//{host}") for host in hosts]
         # A small body could unpack to any size, and images are compressed already.
         headers = {"Accept-Encoding": "identity", "User-Agent": "splitbatch"}
-        self._client = httpx.AsyncClient(headers=headers, timeout=None)
+        # A proxy cannot reach this machine's loopback.
+        direct = {f"all://{x.netloc}": None for x in self._hosts if is_private(x.hostname or "")}
+        try:
+            self._client = httpx.AsyncClient(headers=headers, timeout=None, mounts=direct)
+        except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
+            raise UsageError(
+                "images cannot be fetched, because SSL_CERT_FILE or a proxy variable (ALL_PROXY, "
+                f"HTTP_PROXY, HTTPS_PROXY, NO_PROXY) cannot be used: {error}"
+            ) from error
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
