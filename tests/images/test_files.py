@@ -80,7 +80,24 @@ def test_deep_pixels_are_scaled_and_not_clipped():
     for values, format in cases:
         assert distance(saved(PIL.Image.fromarray(values), format), expected) == 0
     dark = PIL.Image.fromarray((grey // 8).astype(np.uint16) * 257)
-    assert distance(saved(dark, "PNG"), PIL.Image.fromarray(grey // 8)) == 0
+    for format in ("PNG", "PPM"):
+        assert distance(saved(dark, format), PIL.Image.fromarray(grey // 8)) == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "mark", "format", "options"),
+    [
+        (np.uint16, 65535, "PNG", {"transparency": 65535}),
+        (np.uint16, 65535, "TIFF", {"tiffinfo": {42113: "65535"}}),
+        (np.int32, -9999, "TIFF", {"tiffinfo": {42113: "-9999"}}),
+        (np.float32, -3.4028235e38, "TIFF", {"tiffinfo": {42113: "-3.4028234663852886e+38"}}),
+    ],
+)
+def test_deep_pixels_that_are_absent_are_white_and_do_not_set_the_scale(
+    kind, mark, format, options
+):
+    data = saved(PIL.Image.fromarray(np.array([[mark, 0, 100, 255]], kind)), format, **options)
+    assert distance(data, PIL.Image.fromarray(np.array([[255, 0, 100, 255]], np.uint8))) == 0
 
 
 def test_a_tiff_whose_zero_is_white_is_not_read_as_its_negative():

@@ -8,7 +8,7 @@ from io import BytesIO
 
 import numpy as np
 import PIL.Image
-from PIL import ExifTags, ImageFile, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, ImageFile, PngImagePlugin, UnidentifiedImageError
 from PIL.Image import DecompressionBombError, DecompressionBombWarning, Transpose
 
 from protocol.errors import RowError
@@ -30,6 +30,7 @@ _TURNS = {
     8: Transpose.ROTATE_90,
 }
 _NATIVE = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}  # for big-endian samples
+_GDAL_NO_DATA = 42113  # a TIFF tag
 _KNOWN_OTHERS = {
     b"%PDF": "a PDF file",
     b"ftyphei": "a HEIC file",
@@ -57,8 +58,6 @@ def decode(data: bytes, name: str) -> PIL.Image.Image:
         _mend_byte_order(file)
         file.load()
         pixels = _as_rgb(file)
-        if _is_negative(file):
-            pixels = ImageOps.invert(pixels)
         return pixels.transpose(_TURNS[orientation]) if orientation in _TURNS else pixels
 
 
@@ -112,22 +111,33 @@ def _is_negative(file: PIL.Image.Image) -> bool:
 
 def _as_rgb(file: PIL.Image.Image) -> PIL.Image.Image:
     """Pillow's own conversion would clip deep pixels, and show what lies under transparent ones."""
-    if file.mode.startswith("I;16"):
-        # Cameras and X-ray detectors fill only the lowest 10 or 12 bits, and no tag says so. In
-        # 16 bits, such an image would be black. One that fits in 14 may really be dark.
-        deep = np.asarray(file)
-        depth = next(bits for bits in (8, 10, 12, 16) if int(deep.max()) < 1 << bits)
-        file = PIL.Image.fromarray((deep >> (depth - 8)).astype(np.uint8))
-    elif file.mode in ("I", "F"):  # these have no range of their own
-        values = np.nan_to_num(np.asarray(file, np.float32), posinf=0, neginf=0)
-        values -= min(values.min(), 0)
-        values *= 255 / (values.max() or 1)
-        file = PIL.Image.fromarray(values.round().astype(np.uint8))
+    if file.mode.startswith("I") or file.mode == "F":
+        file = _in_8_bits(file)
     elif file.has_transparency_data:
         file, paper = file.convert("RGBA"), PIL.Image.new("RGB", file.size, "white")
         paper.paste(file, mask=file)
         return paper
     return file if file.mode == "RGB" else file.convert("RGB")
+
+
+def _in_8_bits(file: PIL.Image.Image) -> PIL.Image.Image:
+    """The value that marks a pixel as absent has no say in the scale, and becomes white."""
+    values = np.asarray(file)
+    mark = file.getexif().get(_GDAL_NO_DATA, file.info.get("transparency", "nan"))
+    absent = values == float(mark)
+    values = np.where(absent, 0, values)
+    if file.mode.startswith("I;16") or file.format == "PPM":
+        # Cameras and X-ray detectors fill only the lowest 10 or 12 bits, and no tag says so. In
+        # 16 bits, such an image would be black. One that fits in 14 may really be dark.
+        depth = next(bits for bits in (8, 10, 12, 16) if int(values.max()) < 1 << bits)
+        values = values >> (depth - 8)
+    else:  # these have no range of their own
+        values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
+        values -= min(values.min(), 0)
+        values = (values * (255 / (values.max() or 1))).round()
+    if _is_negative(file):
+        values = 255 - values
+    return PIL.Image.fromarray(np.where(absent, 255, values).astype(np.uint8))
 
 
 def _not_an_image(data: bytes) -> str:
