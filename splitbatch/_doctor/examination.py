@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from jobs.input.images.paths import require_media_root
 from model_specs.load import load_spec
 from protocol.config import Config, Placement
 from protocol.errors import UsageError
@@ -15,7 +16,7 @@ from splitbatch._doctor.self_test import self_test
 from splitbatch._doctor.weights import check_weights
 from splitbatch._launch.devices import usable_gpus
 from splitbatch._launch.placement import plan
-from splitbatch._launch.preflight import check_model
+from splitbatch._launch.preflight import check_launcher, check_model, require_key_off_loopback
 from splitbatch._launch.reaper import Reaper, socket_parent
 
 
@@ -24,6 +25,7 @@ def examine(config: Config) -> Iterator[Finding]:
     placements = plan(config, names or ["cpu"], count_cores())
     basics = list(_check_basics(config, names))
     yield from basics
+    yield from _check_options(config)
     with Reaper(socket_parent()) as reaper:
         yield from storage.check_home(config)
         yield from storage.check_redis(config, reaper)
@@ -50,6 +52,14 @@ def _check_basics(config: Config, names: list[str]) -> Iterator[Finding]:
         yield Finding("driver", "ok", "--device cpu needs no driver and no compiler")
     else:
         yield from gpus.check_presence(config)
+
+
+def _check_options(config: Config) -> Iterator[Finding]:
+    for check in (require_media_root, check_launcher, require_key_off_loopback):
+        try:
+            check(config)
+        except UsageError as error:
+            yield Finding("options", "fault", str(error), "change the option that this names")
 
 
 def _check_model(config: Config, placements: list[Placement]) -> Iterator[Finding]:

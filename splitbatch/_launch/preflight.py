@@ -41,13 +41,17 @@ def plan_cluster(config: Config) -> tuple[Config, list[Placement]]:
 
 def plan_groups(config: Config) -> tuple[Config, list[Placement]]:
     """Also settles the config's device, on which the meaning of `--dtype auto` depends."""
+    check_launcher(config)
+    placements = _plan_on_ray(config) if config.launcher == "ray" else _plan_here(config)
+    check_model(config, placements)
+    return replace(config, device="cpu" if "cpu" in placements[0].devices else "cuda"), placements
+
+
+def check_launcher(config: Config) -> None:
     if config.ray_address and config.launcher != "ray":
         raise UsageError("--ray-address needs --launcher ray")
     if config.kv_transport == "nixl" and not config.ray_address:
         require_extra("nixl", "--kv-transport nixl")
-    placements = _plan_on_ray(config) if config.launcher == "ray" else _plan_here(config)
-    check_model(config, placements)
-    return replace(config, device="cpu" if "cpu" in placements[0].devices else "cuda"), placements
 
 
 def _plan_here(config: Config) -> list[Placement]:

@@ -19,6 +19,13 @@ def test_a_fault_is_printed_with_its_remedy(sandbox):
     assert [line.split()[0] for line in lines[-2:]] == ["fault", "remedy"]
 
 
+def test_options_that_a_run_would_refuse_are_faults(sandbox):
+    options = "--media-root", "absent", "--ray-address", "auto", "--host", "0.0.0.0", "--json"
+    findings = sandbox.run("doctor", *options, status=1).json()
+    root, ray, key = (each["detail"] for each in findings if each["status"] == "fault")
+    assert "not a folder" in root and "--launcher ray" in ray and "needs a key" in key
+
+
 WRONG_BYTES = (
     "import kv_transfer.copier as c; c.gather = lambda source, target, pairs: target.zero_()"
 )
