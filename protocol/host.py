@@ -11,6 +11,7 @@ import psutil
 # A container sees its own control group here. Version 2's files lie in the folder itself, and
 # version 1's in a folder for each controller. "No limit" is `max`, -1 or an enormous number.
 _CGROUP = Path("/sys/fs/cgroup")
+_MEMBERSHIPS = Path("/proc/self/cgroup")  # lines of `number:controllers:/group`
 
 
 def count_cores() -> int:
@@ -23,7 +24,11 @@ def count_cores() -> int:
 
 
 def memory_bytes() -> int:
-    limits = _numbers("memory.max", "memory/memory.limit_in_bytes")
+    """Slurm and systemd set their limits on a nested group, or on one of its parents."""
+    limits = _numbers(
+        *(f"{group}/memory.max" for group in _groups("")),
+        *(f"memory/{group}/memory.limit_in_bytes" for group in _groups("memory")),
+    )
     return min([int(psutil.virtual_memory().total), *limits])
 
 
@@ -34,6 +39,17 @@ def allocatable_bytes() -> int:
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             left = min(left, limit - getattr(taken, field))
     return left
+
+
+def _groups(controller: str) -> list[Path]:
+    """This process's group and its parents, relative to the root. Version 2 names no controller."""
+    own = Path()
+    with suppress(OSError):
+        for line in _MEMBERSHIPS.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controller in controllers.split(","):
+                own = Path(group.lstrip("/"))
+    return [own, *own.parents]
 
 
 def _numbers(*names: str) -> list[int]:

@@ -25,12 +25,13 @@ GIB = 1 << 30
 def limit(tmp_path, monkeypatch):
     """Writes the control group's files, on a machine of 16 cores and 64 GiB."""
     monkeypatch.setattr(host, "_CGROUP", tmp_path)
+    monkeypatch.setattr(host, "_MEMBERSHIPS", tmp_path / "memberships")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
     monkeypatch.setattr(host.psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
 
     def write(files):
         for name, text in files.items():
-            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
 
     return write
@@ -74,6 +75,9 @@ def pool_mebibytes(**settings):
         ({"memory.max": 2 * GIB}, 512),
         ({"memory/memory.limit_in_bytes": 9223372036854771712}, 4096),
         ({"memory/memory.limit_in_bytes": GIB}, 256),
+        ({"memberships": "0::/job/step", "job/memory.max": GIB, "job/step/memory.max": "max"}, 256),
+        ({"memberships": "0::/job", "other/memory.max": GIB}, 4096),
+        ({"memberships": "4:memory:/job\n0::/", "memory/job/memory.limit_in_bytes": GIB}, 256),
     ],
 )
 def test_the_default_pool_fits_the_memory_limit(limit, files, mebibytes):
