@@ -5,7 +5,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from model_specs.checkpoint.files import ModelFiles, first_with, read_json, tokenizer_folder
+from model_specs.checkpoint import hub
+from model_specs.checkpoint.files import (
+    MODULES,
+    ModelFiles,
+    Repository,
+    first_with,
+    read_json,
+    tokenizer_folder,
+)
 from model_specs.checkpoint.sentence_files import SentenceFiles, read_sentence_files
 from model_specs.encoders import ENCODERS, classifier
 from model_specs.families import FAMILIES
@@ -67,12 +75,23 @@ def with_task(
     if pooling.generates:
         return replace(spec, pooling=pooling, notes=notes)
     if pooling.task == "embed" and not (found and found.modes):
+        _refuse_partial_cache(files.base)
         token = "the mean of its tokens'" if spec.encoder else "its last token's, at unit length"
         notes += (f"{_BARE}, so a vector is {token}",)
     longest = config.max_model_len or (found and found.longest) or _tokenizer_limit(files)
     context = min(spec.context, longest or spec.context)
     unused = *spec.unused_tensors, "lm_head.*"
     return replace(spec, pooling=pooling, context=context, notes=notes, unused_tensors=unused)
+
+
+def _refuse_partial_cache(model: Repository) -> None:
+    """transformers never fetches the files that say how to pool, so its cache lacks them."""
+    if model.commit and not hub.is_listed(model.name, model.commit):
+        raise UsageError(
+            f"the hub is out of reach, and its cache cannot tell whether {model.name} has a "
+            f"{MODULES}, which says how to pool: run `hf download {model.name}` where the hub is "
+            f"in reach, or, if it has none, pass --model {model.folder}"
+        )
 
 
 def _refuse_adapters_modules(files: ModelFiles, found: SentenceFiles | None) -> None:

@@ -46,6 +46,16 @@ def download(name: str, commit: str, patterns: Sequence[str]) -> Path:
         raise _refusal(name, commit, error) from error
 
 
+def is_listed(name: str, commit: str) -> bool:
+    """Whether the cache knows the commit's files. If not, `download` may have left some out."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    try:
+        return bool(get_cached_repo_tree(name, revision=commit))
+    except errors.CachedRepoTreeNotFoundError:
+        return False
+
+
 def is_offline() -> bool:
     from huggingface_hub import constants
 

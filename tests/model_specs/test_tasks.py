@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from huggingface_hub import constants, hf_hub_download
 from safetensors.torch import save_file
 
 from model_specs.checkpoint.fingerprint import fingerprint
@@ -14,6 +15,7 @@ from model_specs.pooling import LabelLogits
 from protocol.config import Config
 from protocol.errors import UsageError
 from splitbatch._launch.placement import plan
+from tests.hub import forget_commits
 from tests.pooling_models import NORMALIZE, TEXTS, add_modules, pooling, save_encoder
 from tokenization.tokenizer import Tokenizer
 
@@ -162,6 +164,25 @@ def test_an_adapters_own_modules_are_not_passed_over(tmp_path):
         add_modules(adapter, *own)
         with pytest.raises(UsageError, match="modules or prompts of its own"):
             spec_of(base, QWEN, *bases, adapter=str(adapter))
+
+
+@pytest.mark.parametrize(("modules", "mode"), [([pooling("cls")], "cls"), ([], "mean")])
+def test_offline_a_file_that_was_never_fetched_does_not_count_as_absent(
+    hub, tmp_path, monkeypatch, modules, mode
+):
+    spec_of(tmp_path / "m", BERT, *modules)
+    hub.push("org/embedder", tmp_path / "m")
+
+    def modes(offline):
+        forget_commits()
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        return load_spec(Config(model="org/embedder")).pooling.modes
+
+    for name in ("config.json", "tokenizer.json"):  # as transformers fetches them
+        hf_hub_download("org/embedder", name)
+    with pytest.raises(UsageError, match="`hf download org/embedder`"):
+        modes(offline=True)
+    assert modes(offline=False) == modes(offline=True) == (mode,)
 
 
 def test_the_fingerprint_covers_the_modules(tmp_path):
