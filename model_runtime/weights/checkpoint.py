@@ -13,14 +13,12 @@ from model_runtime.weights.declared import EMBEDDINGS, HEAD, Shard, Stored, padd
 from model_runtime.weights.formats.four_bit_readers import READERS
 from model_runtime.weights.tensor_files import TensorFiles
 from model_specs.checkpoint.files import ModelFiles
-from model_specs.checkpoint.multimodal import text_name
+from model_specs.checkpoint.multimodal import tensor_name
 from model_specs.formats.quantization import BLOCK
 from model_specs.spec import ExpertsSpec, FusedExperts, ModelSpec
 from protocol.errors import UsageError
 
 _COMPARED_ROWS = 4096
-# A model that was saved without its head has no prefix to its names.
-_BARE = re.compile(r"^(?=(embed_tokens\w*|per_layer_\w+|layers|norm|rotary_emb)\.)")
 _PLAIN = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Quantised checkpoints' scales for activations and KV. We scale those as we go, or not at all.
 _UNUSED_SCALES = tuple(
@@ -40,7 +38,7 @@ class Checkpoint:
         self._per_block = spec.weight_format == "block-fp8"  # by the checkpoint's own scales
         self._four_bit = spec.four_bit
         self._maybe_transposed = tuple(_maybe_transposed(spec))
-        self._stored = {_BARE.sub("model.", text_name(name)): name for name in self._files.tensors}
+        self._stored = {tensor_name(name): name for name in self._files.tensors}
         self._unread = set(self._stored)
         # As in transformers, a stored head that differs wins over tie_word_embeddings.
         both = EMBEDDINGS in self and HEAD in self

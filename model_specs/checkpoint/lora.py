@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from model_specs.checkpoint.files import ADAPTER_CONFIG, CONFIG, ModelFiles, read_json
-from model_specs.checkpoint.multimodal import spellings, text_config, text_name
+from model_specs.checkpoint.multimodal import spellings, tensor_name, text_config
 from model_specs.checkpoint.tensor_index import read_index
 from protocol.errors import UsageError
 
@@ -85,7 +85,7 @@ class Lora(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _for_module(patterns: dict[str, Any], module: str, default: Any) -> Any:
-    names = spellings(module)
+    names = [*spellings(module), module.removeprefix("model.")]
     matches = (
         x for key, x in patterns.items() for name in names if re.match(rf"(.*\.)?({key})$", name)
     )
@@ -130,8 +130,8 @@ def _by_expert(source: dict[str, Any], family: object) -> tuple[str, ...]:
 def _not_merged(source: dict[str, Any], family: object) -> str | None:
     if (kind := source.get("peft_type")) != "LORA":
         return f"has the peft_type {kind}, and not LORA"
-    if (task := source.get("task_type", "CAUSAL_LM")) != "CAUSAL_LM":
-        return f"has the task_type {task}, and not CAUSAL_LM"
+    if (task := source.get("task_type", "CAUSAL_LM")) not in ("CAUSAL_LM", "FEATURE_EXTRACTION"):
+        return f"has the task_type {task}, and not CAUSAL_LM or FEATURE_EXTRACTION"
     if (start := source.get("init_lora_weights")) not in _PLAIN_STARTS:
         return f"belongs to a base that init_lora_weights {start} has changed"
     version = [int(part) for part in re.findall(r"\d{1,9}", str(source.get("peft_version")))]
@@ -144,7 +144,7 @@ def _not_merged(source: dict[str, Any], family: object) -> str | None:
 
 def plain_name(stored: str) -> str:
     """A tensor's name without the wrappers that PEFT puts around the model and its modules."""
-    stored = text_name(stored.removeprefix("base_model.model."))
+    stored = tensor_name(stored.removeprefix("base_model.model."))
     return re.sub(r"\.(default|modules_to_save|base_layer|token_adapter)(?=\.|$)", "", stored)
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 # Some versions of transformers saved Qwen3.5 with `language_model.` three times over.
 _PREFIX = re.compile(r"^(model\.)?(language_model\.|text_model\.)+(model\.)?")
+# A model that was saved without its head has no prefix to its names.
+_BARE = re.compile(r"^(?=(embed_tokens\w*|per_layer_\w+|layers|norm|rotary_emb)\.)")
 _VISION = "visual|vision_tower|vision_model|multi_modal_projector|embed_vision|connector"
 # Checkpoints and adapters differ in whether a vision module's name has these parts.
 _OPTIONAL = re.compile(rf"^model\.(?=({_VISION}|lm_head)\.)|(?<=vision_tower\.)vision_model\.")
@@ -35,6 +37,11 @@ def text_config(source: dict[str, Any]) -> dict[str, Any]:
 def text_name(stored: str) -> str:
     """What a text model calls a tensor or a module. A vision tower's get their shortest name."""
     return _OPTIONAL.sub("", _PREFIX.sub("model.", stored))
+
+
+def tensor_name(stored: str) -> str:
+    """Like `text_name`, whether the model was saved with its head or without."""
+    return _BARE.sub("model.", text_name(stored))
 
 
 def spellings(name: str) -> list[str]:

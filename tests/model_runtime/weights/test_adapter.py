@@ -89,6 +89,21 @@ def test_a_merged_adapter_matches_peft(base, tmp_path, kind):
     assert error(theirs, base) > 0.05
 
 
+@pytest.mark.parametrize("task", [None, "FEATURE_EXTRACTION"])
+def test_an_adapter_may_be_trained_without_the_head_as_an_embedders_is(base, tmp_path, task):
+    torch.manual_seed(0)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(base)
+    settings = peft.LoraConfig(
+        task_type=task,
+        target_modules=["q_proj", "v_proj"],
+        alpha_pattern={"^layers.0.self_attn.v_proj": 3},
+        init_lora_weights=False,
+    )
+    peft.get_peft_model(theirs.model, settings).save_pretrained(tmp_path)
+    assert error(theirs, base, adapter=str(tmp_path)) < 1e-4
+    assert error(theirs, base) > 0.05
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "settings"),
     [
