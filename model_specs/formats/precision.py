@@ -29,9 +29,12 @@ def choose_dtype(config: Config, spec: ModelSpec, device: Device) -> str:
         return "float32"
     if spec.dtype not in ITEM_SIZES:
         raise UsageError(f"config.json gives the dtype {spec.dtype}; choose another with --dtype")
-    if spec.dtype == "bfloat16" and device.capability < (8, 0):
+    # A fine-tuned or quantised copy is often saved in float16, even if it cannot compute in it.
+    overflows = spec.dtype in ("float16", "half") and not (spec.fits_float16 or spec.fallback)
+    dtype = "bfloat16" if overflows else spec.dtype
+    if dtype == "bfloat16" and device.capability < (8, 0):
         return "float16" if spec.fits_float16 else "float32"
-    return spec.dtype
+    return dtype
 
 
 def widen_without_fp8(config: Config, spec: ModelSpec, device: Device) -> ModelSpec:

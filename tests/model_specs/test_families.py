@@ -158,6 +158,9 @@ def test_a_models_own_code_is_passed_over_with_a_note(tmp_path):
         ({"model_type": "llama", "dtype": "bfloat16"}, (7, 5), "float16"),
         ({"model_type": "gemma3", "dtype": "bfloat16"}, (7, 5), "float32"),
         ({"model_type": "gemma3", "dtype": "bfloat16"}, (8, 0), "bfloat16"),
+        ({"model_type": "gemma3", "dtype": "float16"}, (8, 0), "bfloat16"),
+        ({"model_type": "gemma3", "dtype": "float16"}, (7, 5), "float32"),
+        ({"model_type": "llama", "dtype": "float16"}, (8, 0), "float16"),
     ],
 )
 def test_the_dtype_that_auto_comes_to_on_a_gpu(tmp_path, source, capability, dtype):
