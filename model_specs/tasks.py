@@ -88,9 +88,9 @@ def _refuse_partial_cache(model: Repository) -> None:
     """transformers never fetches the files that say how to pool, so its cache lacks them."""
     if model.commit and not hub.is_listed(model.name, model.commit):
         raise UsageError(
-            f"the hub is out of reach, and its cache cannot tell whether {model.name} has a "
-            f"{MODULES}, which says how to pool: run `hf download {model.name}` where the hub is "
-            f"in reach, or, if it has none, pass --model {model.folder}"
+            f"the hub's cache cannot tell whether {model.name} has a {MODULES}, which says how to "
+            f"pool: run `hf download {model.name}` where the hub is in reach, or, if it has none, "
+            f"pass --model {model.folder}"
         )
 
 

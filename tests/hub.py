@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from model_specs.checkpoint.hub import commit_of, download
@@ -31,7 +32,8 @@ class Hub(ThreadingHTTPServer):
     def push(self, name, folder, branch="main"):
         """Makes a commit of the folder's files, and returns it."""
         commit = hashlib.sha1(b"%d" % len(self.commits)).hexdigest()
-        self.commits[commit] = {path.name: path.read_bytes() for path in folder.iterdir()}
+        files = filter(Path.is_file, folder.rglob("*"))
+        self.commits[commit] = {str(path.relative_to(folder)): path.read_bytes() for path in files}
         self.refs.setdefault(name, {}).update({branch: commit, commit: commit})
         return commit
 
